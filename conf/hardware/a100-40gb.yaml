@@ -1,0 +1,4 @@
+kind: cuda
+device_pattern: 'A100.*40GB'
+capacity: 40GiB
+peak_tflops: {fp32: 19.5, bf16: 312, fp16: 312}

@@ -1,0 +1,2 @@
+# Its peak rate is measured.
+kind: cpu

@@ -1,0 +1,4 @@
+kind: cuda
+device_pattern: '\bL40S$'
+capacity: 48GiB
+peak_tflops: {fp32: 91.6, bf16: 362.05, fp16: 362.05, fp8: 733}

@@ -1,0 +1,2 @@
+_target_: torch.optim.SGD
+family: sgd

@@ -1,0 +1,2 @@
+# One process on one device.
+name: auto

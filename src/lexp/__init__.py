@@ -1,0 +1,8 @@
+"""Compare ways to train a language model."""
+
+import os
+
+# Here, so that it precedes every import of MLflow, in workers and in users' own Trainers too.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+
+__all__: list[str] = []

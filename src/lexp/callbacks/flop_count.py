@@ -1,0 +1,86 @@
+"""The FLOPs of a training step.
+
+A matrix costs 2 per weight and token for each of the forward pass, its input's gradient and, if it is
+trained, its own gradient. Norms, activations, embedding look-ups, dequantisation and the optimizer
+are left out.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from lexp.callbacks.workload import Workload
+from lexp.models.structure import find_head, find_transformer, logical_size
+
+
+class FlopCount:
+    def __init__(self, model: nn.Module) -> None:
+        transformer, head = find_transformer(model), find_head(model)
+        config = transformer.config.get_text_config() if transformer is not None else None
+        in_head = set(head.modules()) if head is not None else set()
+        body = [(name, module) for name, module in model.named_modules() if module not in in_head]
+        self._body_weights, self._body_per_token = _matrix_costs(body, config)
+        _, self._head_per_row = _matrix_costs([("", module) for module in in_head], config)
+        self._attention_width, self._windows = _attention_layers(config)
+        self._recomputes = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+
+    def model(self, work: Workload) -> int:
+        """What the step needs, however it is computed."""
+        body = self._body_per_token * sum(work.lengths)
+        return round(body + 3 * self._attention_forward(work.lengths) + self._head_per_row * work.trained_tokens)
+
+    def hardware(self, work: Workload) -> int:
+        """That, with padding, untrained rows of the head, and recomputed blocks."""
+        lengths = work.computed_lengths or work.lengths
+        flops = self.model(Workload(lengths, work.head_rows or work.trained_tokens))
+        again = 2 * self._body_weights * sum(lengths) + self._attention_forward(lengths)
+        return round(flops + again) if self._recomputes else flops
+
+    def _attention_forward(self, lengths: list[int]) -> float:
+        """Two products over the causal half of each example's scores, or over a window's band."""
+        pairs = 0.0
+        for window, layers in self._windows.items():
+            for length in lengths:
+                reach = min(window or length, length)
+                pairs += layers * (reach * length - reach * reach / 2)
+        return 4 * self._attention_width * pairs
+
+
+def _matrix_costs(modules: Iterable[tuple[str, nn.Module]], config: Any) -> tuple[float, float]:
+    """The weights that a token meets, and the FLOPs of training on it."""
+    weights = flops = 0.0
+    for name, module in modules:
+        if isinstance(module, nn.Embedding) or "lora_embedding" in name:
+            continue
+        for parameter in module.parameters(recurse=False):
+            if parameter.ndim >= 2:
+                used = logical_size(parameter) * (_routed_share(config) if ".experts" in name else 1)
+                weights += used
+                flops += used * (6 if parameter.requires_grad else 4)
+    return weights, flops
+
+
+def _routed_share(config: Any) -> float:
+    experts = _setting(config, "num_local_experts", "num_experts", "n_routed_experts")
+    return _setting(config, "num_experts_per_tok") / experts if experts else 1.0
+
+
+def _attention_layers(config: Any) -> tuple[float, Counter[int]]:
+    """The width of all query heads, and how many layers have each window (0 for none)."""
+    heads = _setting(config, "num_attention_heads")
+    if not heads:
+        return 0, Counter()
+    key_width = _setting(config, "qk_head_dim", "head_dim") or _setting(config, "hidden_size") // heads
+    width = heads * (key_width + (_setting(config, "v_head_dim") or key_width)) / 2
+    window = _setting(config, "sliding_window")
+    kinds = getattr(config, "layer_types", None)
+    if not kinds:
+        return width, Counter({window: _setting(config, "num_hidden_layers")})
+    reach = {"full_attention": 0, "attention": 0, "chunked_attention": 0, "sliding_attention": window}
+    return width, Counter(reach[kind] for kind in kinds if kind in reach)
+
+
+def _setting(config: Any, *names: str) -> int:
+    return next((value for name in names if isinstance(value := getattr(config, name, None), int)), 0)

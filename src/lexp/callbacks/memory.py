@@ -1,0 +1,133 @@
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch.utils._pytree import tree_leaves
+
+from lexp.callbacks.monitor import Monitor, TimedStep, over_ranks
+from lexp.devices.live_tensors import LiveTensors
+from lexp.devices.memory import ResidentMemory, counts_live_tensors, reserved_bytes
+
+
+class MemoryMonitor(Monitor):
+    """Logs what the allocator holds after each step, and the peak of live tensors, on the worst rank.
+
+    On a CPU, held memory is resident memory above its level when this object was made, so make it before
+    loading the model. Live tensors are followed through the first, untimed step there. A module with a
+    method `rehearse_largest_step()` has that followed in place of the first step's batches.
+    """
+
+    def __init__(self) -> None:
+        self.resident = ResidentMemory()
+        self._device = torch.device("cpu")
+        self._samples: list[int] = []
+        self._reserved_max = 0
+        self._live_peak = 0
+        self._first_step: _FirstStep | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._device = trainer.strategy.root_device
+        if not counts_live_tensors(self._device) and not self._live_peak:
+            self._first_step = _FirstStep(trainer, pl_module)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if counts_live_tensors(self._device):
+            self._read_reserved()  # The reset forgets this peak too, which covers loading and evaluation.
+            torch.get_device_module(self._device).reset_peak_memory_stats(self._device)
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if self._first_step is not None:
+            self._first_step.begin_update()
+
+    def count_batch(self, pl_module: LightningModule, batch: Any) -> None:
+        if counts_live_tensors(self._device):
+            peak = torch.get_device_module(self._device).max_memory_allocated(self._device)
+            self._live_peak = max(self._live_peak, peak)
+
+    def measure(self, trainer: Trainer, step: TimedStep) -> dict[str, float]:
+        self._end_first_step(trainer)
+        figures = [self._read_reserved(), self._reserved_max, self._live_peak]
+        reserved, self._reserved_max, self._live_peak = over_ranks(trainer, figures, "max")
+        self._samples.append(reserved)
+        return {"memory_reserved_bytes": reserved, "memory_peak_bytes": self._live_peak}
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end_first_step(trainer)
+        super().on_train_end(trainer, pl_module)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._first_step is not None:
+            self._first_step.stop()
+            self._first_step = None
+
+    def summary(self) -> dict[str, float | None]:
+        if not self._samples:
+            return dict.fromkeys(f"memory_{n}_bytes" for n in ("peak", "reserved_max", "reserved_avg", "reserved_p99"))
+        self._read_reserved()
+        return {
+            "memory_peak_bytes": self._live_peak,
+            "memory_reserved_max_bytes": self._reserved_max,
+            "memory_reserved_avg_bytes": round(float(np.mean(self._samples))),
+            "memory_reserved_p99_bytes": round(float(np.percentile(self._samples, 99))),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"samples": list(self._samples), "reserved_max": self._reserved_max, "live_peak": self._live_peak}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._samples = list(state_dict["samples"])
+        self._reserved_max, self._live_peak = state_dict["reserved_max"], state_dict["live_peak"]
+
+    def _read_reserved(self) -> int:
+        now, peak = reserved_bytes(self._device, self.resident)
+        self._reserved_max = max(self._reserved_max, peak)
+        return now
+
+    def _end_first_step(self, trainer: Trainer) -> None:
+        if self._first_step is not None:
+            self._live_peak = self._first_step.finish(trainer)
+            self._first_step = None
+
+
+class _FirstStep:
+    """Follows the passes and the update apart, as only later steps hold optimizer state during the passes."""
+
+    def __init__(self, trainer: Trainer, module: Any) -> None:
+        self._device = trainer.strategy.root_device
+        self._state_before = _optimizer_bytes(trainer)
+        self._passes = LiveTensors(self._device)
+        self._update: LiveTensors | None = None
+        self._following: LiveTensors | None = None
+        if hasattr(module, "rehearse_largest_step"):
+            with self._passes:
+                module.rehearse_largest_step()
+        else:
+            self._follow(self._passes)
+
+    def begin_update(self) -> None:
+        if self._update is None:
+            self.stop()
+            self._update = LiveTensors(self._device)
+            self._follow(self._update)
+
+    def finish(self, trainer: Trainer) -> int:
+        self.stop()
+        new_state = _optimizer_bytes(trainer) - self._state_before
+        return max(self._passes.peak + new_state, self._update.peak if self._update else 0)
+
+    def stop(self) -> None:
+        if self._following is not None:
+            self._following.__exit__(None, None, None)
+            self._following = None
+
+    def _follow(self, tensors: LiveTensors) -> None:
+        self._following = tensors
+        tensors.__enter__()
+
+
+def _optimizer_bytes(trainer: Trainer) -> int:
+    state = tree_leaves([list(optimizer.state.values()) for optimizer in trainer.optimizers])
+    return sum({id(value): value.nbytes for value in state if isinstance(value, torch.Tensor)}.values())

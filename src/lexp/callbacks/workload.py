@@ -1,0 +1,53 @@
+"""How much work a batch holds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lexp.data.batches import IGNORED
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A LightningModule with batches of its own shape returns this from a method `workload(batch)`."""
+
+    lengths: list[int]
+    """Real tokens in each example."""
+    trained_tokens: int
+    computed_lengths: list[int] | None = None
+    """Each example's length with its padding, if there is any."""
+    head_rows: int | None = None
+    """Positions that the head computes, if that is more than the trained ones."""
+
+
+def workload_of(module: Any, batch: Any) -> Workload:
+    """Ask the module, or read a batch as Transformers' collators make it."""
+    if hasattr(module, "workload"):
+        described: Workload = module.workload(batch)
+        return described
+    if isinstance(batch, list | tuple) and batch:
+        batch = batch[0]
+    fields = batch if isinstance(batch, Mapping) else {"input_ids": batch}
+    tokens, mask, labels, positions = (
+        fields.get(name) for name in ("input_ids", "attention_mask", "labels", "position_ids")
+    )
+    if not isinstance(tokens, torch.Tensor) or tokens.ndim < 2:
+        raise TypeError(
+            "This batch has no input_ids of shape (examples, tokens). "
+            "Give the LightningModule a method workload(batch) that returns a lexp.callbacks.Workload."
+        )
+    rows, width = tokens.shape[:2]
+    computed = lengths = [width] * rows
+    if mask is not None and mask.ndim == 2:
+        lengths = (mask != 0).sum(1).tolist()
+    elif positions is not None and positions.shape == tokens.shape and not positions[:, 0].any():
+        # Flattened examples, each starting again at position 0.
+        starts = (positions.flatten() == 0).nonzero().squeeze(1)
+        computed = lengths = starts.diff(append=starts.new_tensor([rows * width])).tolist()
+    if labels is not None and labels.shape == tokens.shape:
+        trained = int((labels[:, 1:] != IGNORED).sum())
+    else:
+        trained = sum(lengths) - len(lengths)
+    return Workload(lengths, trained, computed, head_rows=rows * width)

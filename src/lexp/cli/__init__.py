@@ -1,0 +1,1 @@
+"""The command line: dispatch, Hydra composition and one module per subcommand."""

@@ -1,0 +1,139 @@
+"""Compose overrides into typed requests. No DictConfig travels past this package."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lexp.cli import experiment
+from lexp.cli.conf_folders import ConfFolders
+from lexp.cli.overrides import Axis, for_hydra, option_name, parse_arguments, to_text
+from lexp.cli.presets import discard_replaced_presets
+from lexp.results.metrics import METRICS
+from lexp.spec import keys
+from lexp.spec.errors import InputError, suggestion
+from lexp.spec.schema import Request
+
+CONFIG_NAME = "config"
+# Experiments reach Hydra through its config store, under a name that no file has.
+_LOADED = ".loaded"
+
+
+@contextmanager
+def composing(arguments: Sequence[str], config_dir: Path | None = None) -> Iterator["Composer"]:
+    folders = ConfFolders(config_dir)
+    ConfigStore.instance().store("schema", keys.defaults(), package="_global_")
+    with initialize_config_dir(str(folders.builtin), job_name="lexp", version_base="1.3"):
+        yield Composer(folders, parse_arguments(arguments, GlobalHydra.instance().config_loader()))
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        message = str(error).partition("Config search path:")[0].partition("full_key:")[0]
+        cause = str(error.__cause__ or "").partition("\n")[0]
+        raise InputError(" ".join(f"{message} {cause if cause not in message else ''}".split())) from None
+
+
+class Composer:
+    def __init__(self, folders: ConfFolders, axes: list[Axis]) -> None:
+        self._folders = folders
+        self._experiments = [option_name(text) for a in axes if a.key == "experiment" for text in a.values]
+        self.axes = [axis for axis in axes if not axis.is_hydra and axis.key != "experiment"]
+        self.is_sweep = any(axis.is_sweep for axis in axes)
+        self.hydra_overrides = [
+            f"hydra.searchpath={to_text([f'file://{folder}' for folder in folders.own])}",
+            *(f"{axis.key}={axis.values[0]}" for axis in axes if axis.is_hydra),
+        ]
+        self._set_by_experiment: dict[str, set[str]] = {}
+        self._check_options([(axis.key, text) for axis in self.axes for text in axis.values])
+        for name in self._experiments:
+            self._store_experiment(name)
+
+    def experiment_overrides(self) -> list[list[str]]:
+        return [[f"experiment={to_text(name + _LOADED)}"] for name in self._experiments] or [[]]
+
+    def config(self, overrides: Sequence[str]) -> DictConfig:
+        with _explaining():
+            return compose(CONFIG_NAME, [*self.hydra_overrides, *overrides], return_hydra_config=True)
+
+    def jobs(self) -> list[list[str]]:
+        """Each cell's overrides, as Hydra takes them."""
+        jobs = []
+        for name, chosen in zip(self._experiments or [None], self.experiment_overrides(), strict=True):
+            file, sweeps = None, {}
+            if name is not None:
+                file, config = self._folders.file("experiment", name), self.config(chosen)
+                composed: Any = OmegaConf.to_container(config)
+                sweeps = {key: composed.get(key) for key in experiment.SWEEP_KEYS}
+            for point in experiment.points(sweeps, self.axes, file):
+                self._check_options(list(point.items()))
+                jobs.append([*chosen, *(for_hydra(key, text) for key, text in point.items())])
+        return jobs
+
+    def requests(self, jobs: Sequence[list[str]]) -> list[Request]:
+        """Jobs that bring in a new value are composed first, so that a bad value is found at once."""
+        seen: set[str] = set()
+        novelty = []
+        for job in jobs:
+            novelty.append(len(set(job) - seen))
+            seen.update(job)
+        composed = {}
+        for position in sorted(range(len(jobs)), key=lambda position: not novelty[position]):
+            config = self.config(jobs[position])
+            composed[position] = self.request(config, config.hydra)
+        return [composed[position] for position in range(len(jobs))]
+
+    def request(self, config: DictConfig, hydra: Any) -> Request:
+        choices = hydra.runtime.choices
+        with _explaining():
+            settings = [str(key) for key in config if key not in ("hydra", *experiment.SWEEP_KEYS)]
+            tree: Any = OmegaConf.to_container(
+                OmegaConf.masked_copy(config, settings), resolve=True, throw_on_missing=True
+            )
+        files = {group: self._folders.file(group, choices[group]) for group in keys.GROUPS}
+        for group in keys.GROUPS:
+            if not isinstance(tree[group], dict):
+                raise InputError(f"{group} is a config group: choose its option with `override /{group}` in defaults.")
+            tree[group]["name"] = tree[group].get("name") or choices[group]
+
+        overrides = [_as_typed(override) for override in hydra.overrides.task]
+        explicit = {override.partition("=")[0] for override in overrides}
+        discard_replaced_presets(tree, files, explicit | self._set_by_experiment.get(choices["experiment"], set()))
+        spec = keys.validate(tree)
+        if spec.objective not in METRICS:
+            raise InputError(f"objective={spec.objective} is not a metric.{suggestion(spec.objective, METRICS)}")
+        return Request(spec=spec, overrides=overrides)
+
+    def _check_options(self, settings: list[tuple[str, str]]) -> None:
+        for key, text in settings:
+            if key in keys.GROUPS:
+                self._folders.file(key, option_name(text))
+
+    def _store_experiment(self, name: str) -> None:
+        file = self._folders.file("experiment", name)
+        with _explaining():
+            config = experiment.load_experiment(file, [axis.key for axis in self.axes])
+        for entry in config["defaults"]:
+            if isinstance(entry, dict):
+                self._check_options([(key.rpartition("/")[2], str(option)) for key, option in entry.items()])
+        self._set_by_experiment[name + _LOADED] = set(keys.flatten(config))
+        ConfigStore.instance().store(name + _LOADED, config, group="experiment", package="_global_")
+
+
+def _as_typed(override: str) -> str:
+    """The override as a person would write it."""
+    key, _, text = override.lstrip("+").partition("=")
+    if key == "experiment":
+        text = option_name(text).removesuffix(_LOADED)
+    return f"{key}={text}"

@@ -1,0 +1,47 @@
+"""Dispatch a command, and turn how it ends into an exit status."""
+
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from lexp.spec.errors import InputError, suggestion
+from lexp.spec.secrets import redact
+
+SUBCOMMANDS = {"sync": "deliver to MLflow whatever results it lacks", "ui": "open MLflow's UI on this folder's runs"}
+
+MISTAKE, INTERRUPT = 2, 130
+
+
+def main() -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+            signal.signal(number, signal.default_int_handler)
+    sys.exit(dispatch(sys.argv[1:]))
+
+
+def dispatch(arguments: Sequence[str]) -> int:
+    try:
+        module, rest = _choose(list(arguments))
+        status: int = importlib.import_module(f"lexp.cli.{module}").main(rest)
+        return status
+    except InputError as mistake:
+        print(f"lexp: {redact(str(mistake))}", file=sys.stderr)
+        return MISTAKE
+    except OSError as failure:
+        print(f"lexp: {redact(str(failure))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("lexp: interrupted. The same command continues from here.", file=sys.stderr)
+        return INTERRUPT
+
+
+def _choose(arguments: list[str]) -> tuple[str, list[str]]:
+    if not arguments or not arguments[0].isidentifier():
+        return "run", arguments
+    word, *rest = arguments
+    if word not in SUBCOMMANDS:
+        hint = suggestion(word, SUBCOMMANDS) or " Settings are written KEY=VALUE; see lexp --help."
+        raise InputError(f"Unknown command '{word}'.{hint}")
+    return word, rest

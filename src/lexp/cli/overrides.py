@@ -1,0 +1,96 @@
+"""Read KEY=VALUE arguments in Hydra's grammar, and write values back in it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from lexp.spec import keys
+from lexp.spec.errors import InputError
+
+_PLAIN_WORD = re.compile(r"(?!(true|false|null|inf|nan)$)[A-Za-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
+_SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool)\(")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One key and its values, each written in Hydra's grammar. A fixed setting has one value."""
+
+    key: str
+    values: list[str]
+    is_sweep: bool = False
+    continuous: bool = False
+    """An interval, which only a sweeper plugin can draw from."""
+
+    @property
+    def is_hydra(self) -> bool:
+        return self.key.lstrip("+").startswith(("hydra.", "hydra/"))
+
+
+def parse_arguments(arguments: Sequence[str], loader: ConfigLoader) -> list[Axis]:
+    """The last mention of a key wins, as in Hydra."""
+    parser = OverridesParser.create(config_loader=loader)
+    return list({axis.key: axis for axis in (_parse(argument, parser) for argument in arguments)}.values())
+
+
+def _parse(argument: str, parser: OverridesParser) -> Axis:
+    key, equals, text = argument.partition("=")
+    if not equals or not key:
+        raise InputError(f"'{argument}' should be written KEY=VALUE.")
+    if not key.lstrip("+").startswith(("hydra.", "hydra/")):
+        key = key.lstrip("+")  # The schema says which keys exist, so a plus sign adds nothing.
+        if key != "experiment":
+            keys.check_key(key)
+    override = _parse_leniently(key, text, parser)
+    if override.is_sweep_override() and override.is_discrete_sweep():
+        values = list(override.sweep_string_iterator())
+        if not values:
+            raise InputError(f"{argument} has no values.")
+        return Axis(key, values, is_sweep=True)
+    continuous = override.is_sweep_override()
+    return Axis(key, [text if continuous else override.get_value_element_as_str()], continuous, continuous)
+
+
+def _parse_leniently(key: str, text: str, parser: OverridesParser) -> Override:
+    """Hydra's grammar wants quotes around accents, brackets and much else that paths and templates hold."""
+    try:
+        return parser.parse_overrides([f"{key}={text}"])[0]
+    except HydraException as error:
+        if _SWEEP_FUNCTION.match(text):
+            raise InputError(f"{key}={text}: {str(error).splitlines()[0]}") from None
+    is_list_of_paths = key.endswith(("path", ".id")) and ", " not in text
+    try:
+        values = ",".join(map(quote, text.split(",") if is_list_of_paths else [text]))
+        return parser.parse_overrides([f"{key}={values}"])[0]
+    except HydraException:
+        raise InputError(f"'{key}' is not a valid key.") from None
+
+
+def quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def to_text(value: Any) -> str:
+    """A value from YAML in Hydra's grammar."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{to_text(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(to_text, value)) + "]"
+    if isinstance(value, str) and not _PLAIN_WORD.fullmatch(value):
+        return quote(value)
+    return str(value)
+
+
+def option_name(text: str) -> str:
+    return text.strip("'\"").removesuffix(".yaml")
+
+
+def for_hydra(key: str, text: str) -> str:
+    return f"{'++' if keys.is_free_form(key) else ''}{key}={text}"

@@ -1,0 +1,92 @@
+"""`lexp [-m] KEY=VALUE...`: one run or a sweep, ending with a table."""
+
+import argparse
+import textwrap
+from contextlib import nullcontext
+from importlib.metadata import version
+from pathlib import Path
+
+import yaml
+from rich.console import Console
+
+from lexp.cli.advice import next_steps
+from lexp.cli.compose import Composer, composing
+from lexp.cli.conf_folders import ConfFolders
+from lexp.cli.launch import launch
+from lexp.cli.main import SUBCOMMANDS
+from lexp.spec import keys
+from lexp.spec.errors import InputError
+from lexp.spec.secrets import redact_settings
+from lexp.sweep.display import Display
+from lexp.sweep.runner import Sweep
+from lexp.sweep.table import print_table
+from lexp.sweep.workers import Workers
+
+
+def main(arguments: list[str], workers: Workers | None = None) -> int:
+    """Callers that run many sweeps pass their own `workers`, and so import the libraries once."""
+    options = _parser().parse_intermixed_args(arguments)
+    with composing(options.overrides, options.config_dir) as composer:
+        if composer.is_sweep and not options.multirun:
+            raise InputError("Several values for a key make a sweep: add -m. For one list, write key=[a,b].")
+        if options.cfg:
+            _print_configs(composer)
+            return 0
+        with nullcontext(workers) if workers else Workers() as running:
+            return _run(composer, running, arguments)
+
+
+def _run(composer: Composer, workers: Workers, arguments: list[str]) -> int:
+    display = Display(Console(stderr=True))
+    with Sweep(workers, display) as sweep:
+        try:
+            with display:
+                launch(composer, sweep)
+        finally:
+            if sweep.outcomes:
+                print_table(sweep.outcomes, Console())
+                print("", *next_steps(sweep, arguments), sep="\n")
+    statuses = {outcome.result.status for outcome in sweep.outcomes}
+    return 0 if "ok" in statuses and "failed" not in statuses else 1
+
+
+def _print_configs(composer: Composer) -> None:
+    specs = [redact_settings(request.spec.model_dump()) for request in composer.requests(composer.jobs())]
+    print(yaml.safe_dump_all(specs, sort_keys=False, allow_unicode=True), end="")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lexp",
+        usage="lexp [-m] KEY=VALUE...\n       lexp COMMAND ...",
+        description="Train a language model in several ways, and compare them:\n\n"
+        "  lexp -m method=lora,qlora,full batch=1,2,4",
+        epilog=_reference(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print the settings, and train nothing")
+    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="look here too, after ./conf")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--version", action="version", version=f"lexp {version('lexp')}")
+    return parser
+
+
+def _reference() -> str:
+    def entry(name: str, text: str) -> str:
+        return textwrap.fill(text, 100, initial_indent=f"  {name:<18} ", subsequent_indent=" " * 21)
+
+    folders = ConfFolders()
+    common = ("model.id", "data.path", "lora.rank")
+    settings = {key: field for key, field in keys.fields().items() if "." not in key or key in common}
+    return "\n".join(
+        [
+            "commands:",
+            *(entry(name, purpose) for name, purpose in SUBCOMMANDS.items()),
+            "\ngroups, such as method=qlora (your own options go in ./conf/<group>/):",
+            *(entry(group, ", ".join(folders.options(group))) for group in (*keys.GROUPS, "experiment")),
+            "\nkeys, such as batch=2 (--cfg job prints them all, with their values):",
+            *(entry(key, (field.description or "").replace("`", "")) for key, field in settings.items()),
+        ]
+    )

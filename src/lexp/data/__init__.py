@@ -1,0 +1,1 @@
+"""Read, recognise and tokenise examples, and cut them into steps."""

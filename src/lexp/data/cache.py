@@ -1,0 +1,30 @@
+"""Make something once, however many cells and sweeps ask for it at the same time."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from lexp.results.atomic import replacing
+from lexp.spec.digest import digest
+from lexp.spec.errors import InputError
+from lexp.spec.locations import cache_dir
+
+
+def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` filled for this key."""
+    folder = cache_dir() / kind / digest(key)[:24]
+    if folder.is_dir():
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.is_dir():
+                with replacing(folder) as scratch:
+                    scratch.mkdir()
+                    build(scratch)
+    except OSError as error:
+        raise InputError(
+            f"The cache in {cache_dir()} cannot be written: {error}. Set LEXP_CACHE to another folder."
+        ) from error
+    return folder

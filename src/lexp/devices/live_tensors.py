@@ -1,0 +1,52 @@
+"""Count live tensors' bytes on a device whose allocator keeps no statistics."""
+
+import gc
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class LiveTensors(TorchDispatchMode):
+    """While active, follows each storage from the operator that makes it until it is freed.
+
+    It slows every operator, and does not see scratch space inside one.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device_type = device.type
+        self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self.now = self.peak = 0
+        # type() and not isinstance(), which would wake every lazy proxy in the process.
+        existing = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+        self._follow(existing)
+        self._follow([tensor.grad for tensor in existing if tensor.is_leaf])
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self._follow([result] if isinstance(result, torch.Tensor) else tree_leaves(result))
+        return result
+
+    def _follow(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, torch.Tensor) and value.device.type == self._device_type:
+                try:
+                    self._add(value.untyped_storage())
+                except (RuntimeError, ValueError):  # Sparse, opaque and lazy tensors have no storage.
+                    continue
+        self.peak = max(self.peak, self.now)
+
+    def _add(self, storage: torch.UntypedStorage) -> None:
+        key, size = id(storage), storage.nbytes()
+
+        def freed(_: object) -> None:
+            del self._storages[key]
+            self.now -= size
+
+        if key not in self._storages:
+            self._storages[key] = weakref.ref(storage, freed)
+            self.now += size

@@ -1,0 +1,51 @@
+"""A device's peak rate, the denominator of MFU."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch.nn.functional import linear
+
+from lexp.devices.precision import DTYPES
+from lexp.spec.machine import known_card
+
+_Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+_SIZES = (256, 512, 1024, 2048)
+_LONG_ENOUGH_SEC = 0.03
+_REPEATS = 8
+
+
+def peak_tflops(device: torch.device, dtype: torch.dtype) -> float | None:
+    """The vendor's figure for a known card, the measured one for a CPU, and otherwise None."""
+    if device.type == "cpu":
+        return _measure_cpu(dtype, torch.get_num_threads())
+    card = known_card(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    name = next((name for name, known in DTYPES.items() if known == dtype), "")
+    return card.peak_tflops.get(name) if card else None
+
+
+@cache
+def _measure_cpu(dtype: torch.dtype, threads: int) -> float:
+    products: list[_Product] = [linear]
+    # torch picks oneDNN for half precision itself, but for fp32 it picks MKL, which can be slower.
+    if dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        products.append(lambda x, w: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], ""))
+    with torch.autocast("cpu", enabled=False):
+        return max(_best_rate(product, dtype) for product in products)
+
+
+def _best_rate(product: _Product, dtype: torch.dtype) -> float:
+    best = 0.0
+    for size in _SIZES:
+        matrix = torch.full((size, size), 0.01, dtype=dtype)
+        times = []
+        for _ in range(_REPEATS):
+            start = time.perf_counter()
+            product(matrix, matrix)
+            times.append(time.perf_counter() - start)
+        best = max(best, 2 * size**3 / min(times) / 1e12)
+        if min(times) > _LONG_ENOUGH_SEC:
+            break
+    return best

@@ -1,0 +1,35 @@
+"""One dtype policy for every method."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lexp.spec.schema import Spec
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the model runs, and in which types."""
+
+    device: torch.device
+    products: torch.dtype = torch.float32
+    mixed: bool = False
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Placement":
+        kind = spec.hardware.kind
+        device = torch.device(kind) if kind == "cpu" else torch.device(kind, 0)
+        return cls(device, DTYPES[spec.precision.dtype], spec.precision.mixed)
+
+    def weights(self, trained: bool) -> torch.dtype:
+        return torch.float32 if trained and self.mixed else self.products
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if not self.mixed:
+            return nullcontext()
+        # The cache would keep a half-precision copy of each weight, which is used only once.
+        return torch.autocast(self.device.type, self.products, cache_enabled=False)

@@ -1,0 +1,32 @@
+"""Describe this machine. It runs as a process of its own, because looking at a GPU initialises CUDA."""
+
+import platform
+from importlib.metadata import version
+
+import torch
+
+from lexp.spec.machine import Device, Machine
+
+_LIBRARIES = ("lexp", "torch", "lightning", "transformers", "tokenizers", "peft", "bitsandbytes")
+
+
+def probe() -> Machine:
+    devices = []
+    versions = {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
+    cpu = torch.cpu.get_capabilities()
+    cpu_name = str(cpu.get("cpu_name") or platform.machine())
+    if torch.cuda.is_available():
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        devices.append(Device(kind="cuda", name=torch.cuda.get_device_name(), native_bf16=native))
+        versions["cuda"] = str(torch.version.cuda or torch.version.hip)
+    if torch.backends.mps.is_available():
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+        devices.append(Device(kind="mps", name=f"{cpu_name} GPU", native_bf16=native))
+    # Without these units, bf16 products are many times slower than fp32 ones.
+    native = bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
+    devices.append(Device(kind="cpu", name=cpu_name, native_bf16=native, threads=torch.get_num_threads()))
+    return Machine(devices=devices, versions=versions)
+
+
+if __name__ == "__main__":
+    print(probe().model_dump_json())

@@ -1,0 +1,1 @@
+"""Fetch and load models and tokenizers."""

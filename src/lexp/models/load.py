@@ -1,0 +1,81 @@
+"""Build the base model: pretrained or random, plain or quantised."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from lexp.devices.precision import Placement
+from lexp.models.quantize import import_bitsandbytes, keep_trainable, quantization_config
+from lexp.models.tokenizer import BYTE_TOKEN_IDS
+from lexp.spec.errors import InputError, one_line, suggestion
+from lexp.spec.groups import ModelSpec, Quantization
+from lexp.spec.inputs import ModelFiles
+
+
+def load_config(model: ModelSpec, files: ModelFiles) -> Any:
+    try:
+        config = _stated_config(model, files)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model.id={model.id} comes with its own Python code. "
+                "If you trust it, run it with model.trust_remote_code=true."
+            ) from error
+        raise InputError(f"{describe(model)}: Transformers cannot use its config. {one_line(error)}") from error
+    for key, value in model.config.items():
+        if not hasattr(config, key):
+            raise InputError(f"model.config.{key} is not in this model's config.{suggestion(key, vars(config))}")
+        setattr(config, key, value)
+    return config
+
+
+def _stated_config(model: ModelSpec, files: ModelFiles) -> Any:
+    if files.folder is None:
+        return AutoConfig.for_model(**BYTE_TOKEN_IDS | model.architecture)
+    changes = {} if model.pretrained else model.architecture
+    return AutoConfig.from_pretrained(files.folder, trust_remote_code=model.trust_remote_code, **changes)
+
+
+def describe(model: ModelSpec) -> str:
+    return f"model.id={model.id}" if model.id else f"model={model.name}"
+
+
+def random_model(model: ModelSpec, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    try:
+        built = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=model.trust_remote_code)
+    except ValueError as error:
+        raise InputError(
+            f"{describe(model)} does not build as a causal language model. {one_line(error, 160)}"
+        ) from error
+    # Drawn in fp32, so that every precision starts from the same values. Rotary buffers stay fp32.
+    for parameter in built.parameters():
+        parameter.data = parameter.data.to(dtype)
+    built.config.dtype = dtype
+    return built
+
+
+def load_weights(
+    model: ModelSpec, folder: Path, config: Any, placement: Placement, *, trained: bool, quantize: Quantization = "none"
+) -> Any:
+    options = {}
+    if quantize != "none":
+        import_bitsandbytes()
+        options["quantization_config"] = quantization_config(quantize, placement.products)
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        dtype=placement.weights(trained),
+        device_map={"": placement.device},
+        trust_remote_code=model.trust_remote_code,
+        weights_only=True,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{describe(model)} lacks {len(missing)} weights of a causal language model, such as {missing[0]}."
+        )
+    keep_trainable(loaded)
+    return loaded

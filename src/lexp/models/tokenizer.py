@@ -1,0 +1,37 @@
+"""Load a model's tokenizer, or make one for a model that has no files."""
+
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from lexp.spec.errors import InputError, one_line
+from lexp.spec.groups import ModelSpec
+from lexp.spec.inputs import ModelFiles
+
+BYTE_TOKEN_IDS = {"bos_token_id": None, "eos_token_id": 256, "pad_token_id": 257}
+
+
+def load_tokenizer(model: ModelSpec, files: ModelFiles) -> Any:
+    if files.folder is None:
+        return byte_tokenizer()
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=model.trust_remote_code)
+    except Exception as error:
+        raise InputError(f"model.id={model.id}: its tokenizer does not load. {one_line(error)}") from error
+    # With no tokenizer files, Transformers builds an empty one from the model's type.
+    if not tokenizer("a", add_special_tokens=False).input_ids or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise InputError(f"model.id={model.id} has no tokenizer. Save one into the same folder.")
+    if tokenizer.eos_token_id is None:
+        raise InputError(f"model.id={model.id}: its tokenizer has no EOS token to end an example with.")
+    return tokenizer
+
+
+def byte_tokenizer() -> Any:
+    """One token for each UTF-8 byte, then EOS and padding."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|eos|>", "<|pad|>"])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|eos|>", pad_token="<|pad|>")

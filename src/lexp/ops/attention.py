@@ -1,0 +1,152 @@
+"""Attention over examples laid end to end, in which no example sees another.
+
+Shape suffixes: B batch (always 1), H heads, T tokens, D head width.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
+
+from lexp.spec.errors import UnsupportedError
+
+CAUSAL = "lexp_packed"
+"""Transformers builds no mask for an implementation that registers none."""
+
+MASKED = "lexp_packed_masked"
+"""For windows and other patterns: Transformers builds its own mask, and each example takes its block."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Where the examples lie. It travels to each layer as the keyword argument `packing`."""
+
+    lengths: list[int]
+    bounds: Tensor
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> "Packing":
+        return cls(list(lengths), torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device))
+
+
+@contextmanager
+def attention_implementation(config: Any, name: str) -> Iterator[None]:
+    """Outside this, the model attends as it was loaded, so other code can pad or generate."""
+    before = config._attn_implementation
+    config._attn_implementation = name
+    try:
+        yield
+    finally:
+        config._attn_implementation = before
+
+
+def packed_attention(
+    module: nn.Module,
+    query_BHTD: Tensor,
+    key_BHTD: Tensor,
+    value_BHTD: Tensor,
+    attention_mask: Tensor | None,
+    packing: Packing | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if packing is None:
+        raise UnsupportedError("its layers do not pass the examples' bounds on to attention")
+    if options.get("position_bias") is not None:
+        raise UnsupportedError("its attention takes a position bias")
+    needs_scores = options.get("softcap") is not None or options.get("s_aux") is not None
+    if (
+        attention_mask is None
+        and not needs_scores
+        and not options.get("dropout")
+        and _has_varlen(query_BHTD, value_BHTD)
+    ):
+        return _varlen(query_BHTD, key_BHTD, value_BHTD, packing, options.get("scaling")), None
+
+    attend = _own_eager if needs_scores else _fused
+    # One split has one backward node. A slice per example would each fill a full-size gradient.
+    queries, keys, values = (x.split(packing.lengths, dim=2) for x in (query_BHTD, key_BHTD, value_BHTD))
+    outputs_BTHD, start = [], 0
+    for query, key, value in zip(queries, keys, values, strict=True):
+        span = slice(start, start := start + query.shape[2])
+        mask = None if attention_mask is None else attention_mask[..., span, span]
+        outputs_BTHD.append(attend(module, query, key, value, mask, options))
+    return (torch.cat(outputs_BTHD, dim=1) if len(outputs_BTHD) > 1 else outputs_BTHD[0].contiguous()), None
+
+
+def _fused(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    if query.device.type != "cpu":
+        # Of the GPU kernels only flash attention shares key heads; the rest would fall back to full scores.
+        key, value = _repeat_heads(key, query), _repeat_heads(value, query)
+    return scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=mask,
+        is_causal=mask is None,
+        dropout_p=options.get("dropout", 0.0),
+        scale=options.get("scaling"),
+        enable_gqa=key.shape[1] != query.shape[1],
+    ).transpose(1, 2)
+
+
+def _own_eager(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    """Soft caps and sinks act on the scores, which only the model's own plain attention exposes."""
+    if mask is None:
+        mask = query.new_ones(1, 1, query.shape[2], query.shape[2], dtype=torch.bool).tril()
+    bias = query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    output_BTHD: Tensor = eager(module, query, key, value, bias, **options)[0]
+    return output_BTHD
+
+
+def _product_dtype(value: Tensor) -> torch.dtype:
+    kind = value.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+
+
+def _has_varlen(query: Tensor, value: Tensor) -> bool:
+    """The conditions of the flash kernel behind varlen_attn."""
+    if not query.is_cuda or _product_dtype(value) == torch.float32:
+        return False
+    width = query.shape[-1]
+    fits = width == value.shape[-1] and width % 8 == 0 and width <= 256
+    return (
+        fits
+        and torch.backends.cuda.is_flash_attention_available()
+        and (torch.cuda.get_device_capability(query.device)[0] >= 8)
+    )
+
+
+def _varlen(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None) -> Tensor:
+    dtype, longest = _product_dtype(value), max(packing.lengths)
+    # torch 2.11 needs as many key heads as query heads.
+    heads = query, _repeat_heads(key, query), _repeat_heads(value, query)
+    q_THD, k_THD, v_THD = (x.squeeze(0).transpose(0, 1).to(dtype).contiguous() for x in heads)
+    output_THD = varlen_attn(
+        q_THD, k_THD, v_THD, packing.bounds, packing.bounds, longest, longest, scale=scale, window_size=(-1, 0)
+    )
+    assert isinstance(output_THD, Tensor)
+    return output_THD.unsqueeze(0)
+
+
+def _repeat_heads(shared: Tensor, query: Tensor) -> Tensor:
+    repeats = query.shape[1] // shared.shape[1]
+    return shared if repeats == 1 else shared.repeat_interleave(repeats, dim=1)
+
+
+AttentionInterface.register(CAUSAL, packed_attention)
+AttentionInterface.register(MASKED, packed_attention)
+AttentionMaskInterface.register(MASKED, sdpa_mask)

@@ -1,0 +1,109 @@
+"""Try each part of the fast path on the model at hand, and keep those that give the plain result."""
+
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lexp.data.batches import MicroBatch
+from lexp.devices.memory import is_out_of_memory
+from lexp.models.structure import find_head, find_transformer
+from lexp.ops import attention
+from lexp.ops.forward import Forward
+from lexp.ops.head import ChunkedHead, LogitRule
+from lexp.spec.errors import UnsupportedError, one_line
+
+ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size")
+_SCALE_SETTINGS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
+_CAP_SETTINGS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
+
+def fast_forward(plain: Forward, longest: int, head_chunk: int | None = None) -> tuple[Forward, list[str]]:
+    """The fastest exact forward for examples of up to `longest` tokens, and why any part is left out."""
+    forward, reasons = plain, []
+    chunk = head_chunk or (256 if plain.placement.device.type == "cpu" else 2048)
+    was_training = plain.model.training
+    plain.model.eval()
+    with torch.no_grad():
+        trial = _Trial(plain)
+        try:
+            forward = trial.checked(replace(forward, head=_chunked_head(plain, trial.batch, chunk)))
+        except UnsupportedError as why:
+            reasons.append(f"The head computes full logits for this model: {why}.")
+        try:
+            forward = _without_padding(forward, trial, longest)
+        except UnsupportedError as why:
+            reasons.append(f"Batches are padded for this model: {why}.")
+    plain.model.train(was_training)
+    return forward, reasons
+
+
+class _Trial:
+    """A few random examples and their losses on the plain path."""
+
+    def __init__(self, plain: Forward) -> None:
+        vocabulary = plain.model.get_input_embeddings().weight.shape[0]
+        generator = torch.Generator().manual_seed(0)
+        # The upper half of a vocabulary holds its image and audio placeholders.
+        examples = [torch.randint(vocabulary // 4, vocabulary // 2, (n,), generator=generator) for n in (7, 4, 9)]
+        self.batch = MicroBatch.of([(e.numpy(), torch.ones_like(e, dtype=torch.bool).numpy()) for e in examples])
+        self._expected = plain.losses(self.batch).per_token
+        # 8-bit layers pick their outlier columns across the batch, padding included.
+        exact = plain.placement.products == torch.float32 and not getattr(plain.model, "is_loaded_in_8bit", False)
+        self._tolerance = 2e-5 if exact else 1e-2
+
+    def checked(self, candidate: Forward) -> Forward:
+        try:
+            with candidate.active():
+                losses = candidate.losses(self.batch).per_token
+        except Exception as error:
+            if isinstance(error, UnsupportedError) or is_out_of_memory(error):
+                raise
+            raise UnsupportedError(f"a trial failed with {one_line(error, 120)}") from error
+        difference = float((losses - self._expected).abs().mean())
+        if not difference <= self._tolerance * float(self._expected.mean()):
+            raise UnsupportedError(f"a trial's losses differed from the plain path's by {difference:.2g}")
+        return candidate
+
+
+def _without_padding(forward: Forward, trial: _Trial, longest: int) -> Forward:
+    transformer: Any = find_transformer(forward.model)
+    config = transformer.config.get_text_config()
+    other_layers = set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS
+    # A faint leak would pass a trial in half precision, so these are ruled out by kind.
+    if other_layers or getattr(transformer, "_is_stateful", False):
+        raise UnsupportedError("it has recurrent or convolutional layers, which would mix examples")
+    if not transformer._can_set_attn_implementation():
+        raise UnsupportedError("its attention does not use Transformers' attention interface")
+    windowed = any(0 < (getattr(config, name, None) or 0) < longest for name in _WINDOW_SETTINGS)
+    return trial.checked(replace(forward, packed_attention=attention.MASKED if windowed else attention.CAUSAL))
+
+
+def _chunked_head(plain: Forward, batch: MicroBatch, chunk: int) -> ChunkedHead:
+    layer = find_head(plain.model)
+    if type(layer) is not nn.Linear or layer._forward_hooks or layer._forward_pre_hooks:
+        raise UnsupportedError("its head is not a plain linear layer")
+    return ChunkedHead(layer, _logit_rule(plain, layer, batch), chunk, plain.placement.products)
+
+
+def _logit_rule(plain: Forward, layer: nn.Linear, batch: MicroBatch) -> LogitRule:
+    """Feed known logits through the model's forward, so large that a soft cap shows even in a fresh model."""
+    known = torch.linspace(-100, 100, layer.out_features, device=plain.placement.device)
+
+    def substitute(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        return known.expand_as(output).clone()
+
+    with layer.register_forward_hook(substitute), plain.placement.autocast():
+        returned = plain.model(input_ids=batch.tokens[None, :2].to(known.device), use_cache=False).logits[0, 0]
+
+    config = plain.model.config.get_text_config()
+    factors = [value for name in _SCALE_SETTINGS if (value := getattr(config, name, None))]
+    caps = [value for name in _CAP_SETTINGS if (value := getattr(config, name, None))]
+    for scale, cap in product([1.0, *factors, *(1 / factor for factor in factors)], [None, *caps]):
+        rule = LogitRule(scale, cap)
+        if returned.shape == known.shape and returned.float().allclose(rule.apply_(known.clone()), 1e-4, 1e-4):
+            return rule
+    raise UnsupportedError("its forward changes the logits in a way other than a scale or a soft cap")

@@ -1,0 +1,1 @@
+"""What a cell leaves on disk, and what its figures mean."""

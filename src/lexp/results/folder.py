@@ -1,0 +1,105 @@
+"""The files in a cell's folder, which is the source of truth about the cell."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from lexp.results import atomic
+from lexp.results.record import HeldOutLosses, Progress, Result, Status
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class CellFolder:
+    path: Path
+
+    @property
+    def result_file(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def progress_file(self) -> Path:
+        return self.path / "progress.json"
+
+    @property
+    def held_out_file(self) -> Path:
+        return self.path / "held_out.json"
+
+    @property
+    def steps_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def series_file(self) -> Path:
+        """Figures that are not logged at every step, such as the held-out loss."""
+        return self.path / "series.jsonl"
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "cell.log"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights"
+
+    @property
+    def random_base(self) -> Path:
+        """The base under an adapter, if it was drawn at random and so exists nowhere else."""
+        return self.path / "base"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def result(self) -> Result | None:
+        return _read(self.result_file, Result)
+
+    def progress(self) -> Progress | None:
+        return _read(self.progress_file, Progress)
+
+    def held_out(self) -> HeldOutLosses | None:
+        return _read(self.held_out_file, HeldOutLosses)
+
+    def record(self) -> Result | None:
+        """The result, or the draft of an unfinished cell."""
+        progress = self.progress()
+        return self.result() or (progress.draft if progress else None)
+
+    def write_progress(self, progress: Progress) -> None:
+        atomic.write_text(self.progress_file, progress.model_dump_json())
+
+    def write_result(self, result: Result) -> None:
+        atomic.write_text(self.result_file, result.model_dump_json(indent=2) + "\n")
+        self.progress_file.unlink(missing_ok=True)
+
+    def finish(self, draft: Result, status: Status, error: str | None = None) -> Result:
+        result = draft.model_copy(update={"status": status, "error": error, "ended_at": time.time()})
+        self.write_result(result)
+        return result
+
+
+def find_cells(path: Path) -> Iterator[CellFolder]:
+    """The cells at or below `path`, finished or not."""
+    folder = CellFolder(path)
+    if folder.result_file.exists() or folder.progress_file.exists():
+        yield folder
+    elif path.is_dir():
+        for child in sorted(path.iterdir()):
+            if child.is_dir() and not child.name.startswith("."):
+                yield from find_cells(child)
+
+
+def _read(path: Path, kind: type[Record]) -> Record | None:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None

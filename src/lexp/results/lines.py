@@ -1,0 +1,59 @@
+"""Files of JSON lines that one process appends to while another reads."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lexp.results import atomic
+
+Line = dict[str, Any]
+
+
+def append(path: Path, line: Mapping[str, Any]) -> None:
+    # JSON has no NaN or infinity.
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(finite) + "\n")
+
+
+def read(path: Path) -> list[Line]:
+    return Tail(path).new_lines()
+
+
+def cut_after(path: Path, step: int) -> None:
+    """Forget the steps after `step`, and any line that a crash left unfinished."""
+    if path.exists():
+        atomic.write_text(path, "".join(json.dumps(line) + "\n" for line in read(path) if line["step"] <= step))
+
+
+class Tail:
+    """Reads each whole line once, and starts over if the file is replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+        self._last = b""
+
+    def new_lines(self) -> list[Line]:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._offset - len(self._last))
+                if file.read(len(self._last)) != self._last:
+                    self._offset, self._last = file.seek(0), b""
+                whole = [line for line in file if line.endswith(b"\n")]
+        except FileNotFoundError:
+            return []
+        if whole:
+            self._offset += sum(map(len, whole))
+            self._last = whole[-1]
+        return [parsed for line in whole if (parsed := _parse(line))]
+
+
+def _parse(line: bytes) -> Line | None:
+    try:
+        parsed: Line = json.loads(line)
+    except ValueError:  # A power cut can leave zeros in place of the last lines.
+        return None
+    return parsed

@@ -1,0 +1,29 @@
+"""The names of a cell's summary figures. docs/metrics.md defines them."""
+
+METRICS = (
+    "train_loss",
+    "eval_loss_before",
+    "eval_loss",
+    "accuracy",
+    "tokens_per_sec",
+    "samples_per_sec",
+    "step_time_sec",
+    "model_tflops",
+    "hardware_tflops",
+    "mfu",
+    "memory_peak_bytes",
+    "memory_reserved_max_bytes",
+    "memory_reserved_avg_bytes",
+    "memory_reserved_p99_bytes",
+    "trainable_params",
+    "total_params",
+    "file_size_bytes",
+    "total_flops",
+    "train_time_sec",
+    "total_time_sec",
+)
+
+STEP_PREFIX = "step/"
+"""Marks a figure of one optimizer step, such as `step/loss`."""
+
+EVAL_LOSS_SERIES = "eval/loss"

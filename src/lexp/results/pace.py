@@ -1,0 +1,76 @@
+"""How evenly a cell's steps ran: stalls, changes of pace, and the noise in its speed."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+from lexp.results.lines import Line
+
+STALL_RATIO = 2.5
+SLOWDOWN_RATIO = 1.5
+# Less lost time than this is the operating system's ordinary jitter.
+MIN_LOST_SEC = 0.5
+MIN_LOST_SHARE = 0.02
+MIN_WINDOW, MAX_WINDOWS = 3, 10
+
+
+def timed_steps(steps: Sequence[Line]) -> list[Line]:
+    return [step for step in steps if not step.get("warmup") and step.get("step_time_sec")]
+
+
+def uneven_pace(steps: Sequence[Line]) -> str | None:
+    """Say how the steps stalled or changed pace, if their mean speed would mislead."""
+    timed = timed_steps(steps)
+    if len(timed) < MIN_WINDOW:
+        return None
+    matters = max(MIN_LOST_SEC, MIN_LOST_SHARE * sum(step["step_time_sec"] for step in timed))
+    return _slowdown(timed, matters) or _stall(timed, matters)
+
+
+def speed_noise(steps: Sequence[Line]) -> float:
+    """The standard error of tokens per second, as a share of it."""
+    timed = timed_steps(steps)
+    if len(timed) < MIN_WINDOW:
+        return math.inf
+    seconds = sum(step["step_time_sec"] for step in timed)
+    per_token = seconds / sum(step["tokens"] for step in timed)
+    squares = sum((step["step_time_sec"] - per_token * step["tokens"]) ** 2 for step in timed)
+    return float(math.sqrt(squares * len(timed) / (len(timed) - 1)) / seconds)
+
+
+def _typical(steps: Sequence[Line]) -> tuple[float, float]:
+    """The median seconds per step and per token."""
+    return median(s["step_time_sec"] for s in steps), median(s["step_time_sec"] / s["tokens"] for s in steps)
+
+
+def _slower(cost: tuple[float, float], usual: tuple[float, float]) -> float:
+    # A long step is slow per step and a short one per token. Only a true slowdown is both.
+    return min(cost[0] / usual[0], cost[1] / usual[1])
+
+
+def _stall(timed: Sequence[Line], matters: float) -> str | None:
+    usual = _typical(timed)
+    stalls = [(ratio, step) for step in timed if (ratio := _slower(_typical([step]), usual)) >= STALL_RATIO]
+    if sum(step["step_time_sec"] * (1 - 1 / ratio) for ratio, step in stalls) < matters:
+        return None
+    ratio, worst = max(stalls, key=lambda stall: stall[0])
+    others = f", and {len(stalls) - 1} more stalled" if len(stalls) > 1 else ""
+    return (
+        f"Stall: step {worst['step']} took {ratio:.1f}× the usual time{others}. "
+        f"The usual step ran at {1 / usual[1]:,.0f} tokens/s."
+    )
+
+
+def _slowdown(timed: Sequence[Line], matters: float) -> str | None:
+    count = min(len(timed) // MIN_WINDOW, MAX_WINDOWS)
+    windows = [timed[len(timed) * i // count : len(timed) * (i + 1) // count] for i in range(count)]
+    fastest = min(windows, key=lambda window: _typical(window)[1])
+    best = _typical(fastest)
+    slow = [(ratio, w) for w in windows if (ratio := _slower(_typical(w), best)) >= SLOWDOWN_RATIO]
+    if sum(len(window) * best[0] * (ratio - 1) for ratio, window in slow) < matters:
+        return None
+    ratio, worst = max(slow, key=lambda pair: pair[0])
+    return (
+        f"Slowdown: steps {worst[0]['step']}-{worst[-1]['step']} took {ratio:.1f}× as long as steps "
+        f"{fastest[0]['step']}-{fastest[-1]['step']}, which ran at {1 / best[1]:,.0f} tokens/s."
+    )

@@ -1,0 +1,64 @@
+"""The versioned record in a cell's result.json."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from lexp.results.metrics import METRICS
+
+SCHEMA = 1
+
+Status = Literal["ok", "oom", "unsupported", "diverged", "timeout", "failed", "interrupted"]
+
+
+class Result(BaseModel):
+    """How a cell ended, and what it measured. What was not measured is None."""
+
+    # A later release's extra fields survive when this one rewrites the record.
+    model_config = ConfigDict(extra="allow", serialize_by_alias=True)
+
+    version: int = Field(default=SCHEMA, alias="schema")
+    status: Status = "interrupted"
+    error: str | None = None
+    overrides: list[str] = []
+    notes: list[str] = []
+    """What a reader of these figures should know, such as a fallback or a stall."""
+    metrics: dict[str, int | float | None] = dict.fromkeys(METRICS)
+    spec: dict[str, Any] = {}
+    environment: dict[str, Any] = {}
+    cell: str = ""
+    """The cell's identity."""
+    uid: str = ""
+    """Stays when a cell is retried or resumed, and changes when it is rerun."""
+    mlflow_run_id: str | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+
+    def measure(self, figures: Mapping[str, float | None]) -> None:
+        for name, value in figures.items():
+            self.metrics[name] = value if value is None or math.isfinite(value) else None
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+class Progress(BaseModel):
+    """An unfinished cell: what it is doing, and its record so far."""
+
+    phase: str = "starting"
+    steps: int | None = None
+    draft: Result
+
+
+class HeldOutLosses(BaseModel):
+    """Each held-out example's summed loss and trained tokens, for paired comparisons."""
+
+    losses: list[float]
+    tokens: list[int]
+
+    @property
+    def mean(self) -> float:
+        return math.fsum(self.losses) / sum(self.tokens)

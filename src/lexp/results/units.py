@@ -1,0 +1,28 @@
+"""Figures as people read them."""
+
+
+def show_bytes(size: float) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if size >= scale:
+            return f"{show_figure(size / scale)} {unit}"
+    return f"{size:.0f} B"
+
+
+def show_count(count: float) -> str:
+    for unit, scale in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= scale:
+            return show_figure(count / scale) + unit
+    return f"{count:.0f}"
+
+
+def show_figure(value: float) -> str:
+    """Three significant digits, or all that stand before the point."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def show_duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"

@@ -1,0 +1,39 @@
+"""Content hashes of settings and files."""
+
+import hashlib
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lexp.spec.locations import cache_dir
+
+_REMEMBER_ABOVE_BYTES = 64 * 2**20
+_SETTLED_AFTER_SEC = 2
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    """A hash of the file's bytes. That of a large file is remembered until the file changes."""
+    stat = path.stat()
+    if stat.st_size < _REMEMBER_ABOVE_BYTES or time.time() - stat.st_ctime < _SETTLED_AFTER_SEC:
+        return _hash_bytes(path)
+    # Unlike the modification time, the change time cannot be set back by a copying tool.
+    memo = cache_dir() / "digests" / digest([path.resolve(), stat.st_size, stat.st_ino, stat.st_ctime_ns])
+    with suppress(OSError):
+        if len(known := memo.read_text()) == 64:
+            return known
+    found = _hash_bytes(path)
+    with suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_text(found)
+    return found
+
+
+def _hash_bytes(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,118 @@
+"""The settings of each config group."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from lexp.spec.quantities import Bytes, Count, Positive, Probability, Seed
+
+Quantization = Literal["none", "nf4", "int8"]
+DeviceKind = Literal["cpu", "cuda", "mps"]
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, serialize_by_alias=True
+    )
+
+
+class Group(Section):
+    name: str = Field(default="", description="The option's name; by default its file's.")
+
+
+class MethodSpec(Group):
+    target: str = Field(alias="_target_", description="The class that prepares the model.")
+    args: dict[str, Any] = Field(default={}, description="Arguments of that class.")
+    rates: dict[str, Positive] = Field(default={}, description="Default `lr` for each optimizer family.")
+    quantize: Quantization = Field(default="none", description="Default for `quantize`.")
+    uses_lora: bool = Field(default=False, description="Whether the `lora.*` keys apply.")
+    trains_base: bool = Field(default=False, description="Whether the model's own weights train.")
+
+
+class OptimizerSpec(Group):
+    target: str = Field(alias="_target_", description="The optimizer's class.")
+    args: dict[str, Any] = Field(default={}, description="Its other arguments, such as `betas`.")
+    family: str = Field(default="adam", description="Which of `method.rates` suits it.")
+
+
+class PrecisionSpec(Group):
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = Field(
+        default="auto", description="The type of products and of frozen weights."
+    )
+    mixed: bool = Field(default=False, description="Keep trained weights in fp32, and autocast.")
+
+
+class StrategySpec(Group):
+    pass
+
+
+class HardwareSpec(Group):
+    kind: Literal["auto", DeviceKind] = Field(default="auto", description="The kind of device.")
+    device_pattern: str | None = Field(
+        default=None, description="A regular expression that the device's name must contain."
+    )
+    capacity: Bytes | None = Field(default=None, description="The card's memory.")
+    peak_tflops: dict[str, Positive] = Field(
+        default={}, description="Dense peak rate for each type, with fp32 accumulation."
+    )
+
+
+class MemorySpec(Group):
+    recompute: Annotated[list[Literal["block"]], BeforeValidator(_as_list)] = Field(
+        default=[], description="What is recomputed for the backward pass: `block`."
+    )
+    head_chunk: Count | None = Field(
+        default=None, description="Rows of logits alive at once; 256 on a CPU and 2,048 elsewhere if unset."
+    )
+
+
+class ModelSpec(Group):
+    id: str | None = Field(default=None, description="A hub id or a local folder.")
+    revision: str | None = Field(default=None, description="A branch, tag or commit on the hub.")
+    pretrained: bool = Field(default=True, description="False starts from random weights, drawn by `seed`.")
+    architecture: dict[str, Any] = Field(
+        default={}, description="The Transformers config to build when `model.pretrained` is false."
+    )
+    config: dict[str, Any] = Field(
+        default={}, description="Changes to the model's config, such as `attention_dropout`."
+    )
+    trust_remote_code: bool = Field(default=False, description="Run Python code that comes with the model.")
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if self.id is None and (self.pretrained or not self.architecture):
+            raise ValueError("needs model.id, or model.pretrained=false with a model.architecture")
+        return self
+
+
+class DataSpec(Group):
+    path: str | None = Field(default=None, description="A file, folder, glob or hub id.")
+    eval_path: str | None = Field(default=None, description="Held-out rows; split from `data.path` if unset.")
+    generator: Literal["arithmetic"] | None = Field(default=None, description="Generate the rows instead.")
+    prompt: str | None = Field(default=None, description="The prompt's column, if it is not recognised.")
+    completion: str | None = Field(default=None, description="The completion's column, likewise.")
+    train_size: Count | None = Field(default=None, description="Train on only the first so many rows.")
+    eval_size: Count | None = Field(
+        default=None, description="Rows held out: all of `data.eval_path`, or a tenth up to 200, if unset."
+    )
+    split_seed: Seed = Field(default=0, description="Draws the held-out rows, and generated ones.")
+    shuffle: bool = Field(default=True, description="Shuffle each epoch, by `seed` alone.")
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.path is None) == (self.generator is None):
+            raise ValueError("needs either data.path or data.generator")
+        return self
+
+
+class LoraSpec(Section):
+    rank: Count = Field(default=16, description="Rank of the update.")
+    alpha: Positive = Field(default=32, description="The update is scaled by alpha / rank.")
+    dropout: Probability = Field(default=0, description="Dropout on the adapters' input.")
+    targets: Annotated[list[str], Field(min_length=1), BeforeValidator(_as_list)] = Field(
+        default=["all-linear"], description="Names of the layers to adapt."
+    )

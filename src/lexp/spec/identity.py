@@ -1,0 +1,38 @@
+"""A cell's identity: a hash of everything that affects its result, and nothing else."""
+
+from typing import Any
+
+from lexp.spec.digest import digest, file_digest
+from lexp.spec.inputs import Inputs
+from lexp.spec.machine import Device
+from lexp.spec.schema import Spec
+from lexp.spec.secrets import redact_settings
+from lexp.spec.user_code import source_file
+
+HOUSEKEEPING = {"name", "output_dir", "objective", "rerun", "timeout", "loggers"}
+
+# Names and paths give way to content, and to the device that was found.
+_NOT_IDENTITY: dict[str, Any] = dict.fromkeys(HOUSEKEEPING, True) | {
+    "hardware": True,
+    "method": {"rates", "quantize"},
+    "optimizer": {"name", "family"},
+    "precision": {"name"},
+    "memory": {"name"},
+    "model": {"name", "id", "revision"},
+    "data": {"name", "path", "eval_path"},
+}
+
+
+def identity(spec: Spec, inputs: Inputs, device: Device) -> str:
+    """Defaults are left out, so a release that adds a key still recognises finished cells."""
+    settings = spec.model_dump(mode="json", exclude=_NOT_IDENTITY, exclude_defaults=True)
+    if spec.model.pretrained:
+        settings["model"].pop("architecture", None)
+    return digest([redact_settings(settings), inputs.content(), device.label, own_code(spec)])[:12]
+
+
+def own_code(spec: Spec) -> dict[str, str]:
+    """Hashes of the user's source files that take part in training."""
+    targets = [spec.method.target, spec.optimizer.target]
+    targets += [plugin["_target_"] for plugin in spec.callbacks.values() if plugin]
+    return {target: file_digest(file) for target in targets if (file := source_file(target))}

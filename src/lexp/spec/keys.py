@@ -1,0 +1,87 @@
+"""The schema seen as dotted keys, and the messages for keys and values that do not fit it."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from lexp.spec.errors import InputError, suggestion
+from lexp.spec.schema import Spec
+
+GROUPS = ("method", "optimizer", "precision", "strategy", "hardware", "memory", "model", "data")
+
+
+@cache
+def fields() -> dict[str, FieldInfo]:
+    """Every key that holds a value, such as `batch` or `lora.rank`."""
+
+    def walk(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+        for name, field in section.model_fields.items():
+            key = prefix + (field.alias or name)
+            if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+                yield from walk(field.annotation, f"{key}.")
+            else:
+                yield key, field
+
+    return dict(walk(Spec, ""))
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings as dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def defaults() -> dict[str, Any]:
+    """The default of every key that has one, nested."""
+    tree: dict[str, Any] = {}
+    for key, field in fields().items():
+        section, _, name = key.rpartition(".")
+        if not field.is_required():
+            (tree.setdefault(section, {}) if section else tree)[name] = field.default
+    return tree
+
+
+def is_free_form(key: str) -> bool:
+    """Whether the key lies in a mapping whose entries the user names, such as `optimizer.args`."""
+    return any(
+        f"{key}.".startswith(f"{known}.") and get_origin(field.annotation) is dict for known, field in fields().items()
+    )
+
+
+def check_key(key: str) -> None:
+    if key not in fields() and key not in Spec.model_fields and not is_free_form(key):
+        raise InputError(_unknown_key(key))
+
+
+def validate(tree: Mapping[str, Any]) -> Spec:
+    try:
+        return Spec.model_validate(tree)
+    except ValidationError as invalid:
+        raise InputError("\n".join(_explain(error) for error in invalid.errors())) from None
+
+
+def _unknown_key(key: str) -> str:
+    known = [*fields(), *GROUPS, "experiment"]
+    same_ending = [name for name in known if name.endswith(f".{key}")]
+    hint = f" Did you mean '{same_ending[0]}'?" if same_ending else suggestion(key, known)
+    return f"Unknown key '{key}'.{hint or ' lexp --cfg job lists the keys.'}"
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    key = ".".join(str(part) for part in error["loc"] if not isinstance(part, int))
+    if error["type"] == "extra_forbidden":
+        return _unknown_key(key)
+    if error["type"] == "missing":
+        return f"{key} is missing; set it."
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if isinstance(error["input"], Mapping):
+        return f"{key} {problem}.".lstrip()
+    return f"{key}={error['input']}: {problem}."

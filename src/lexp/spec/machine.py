@@ -1,0 +1,62 @@
+"""What a machine has, and what `hardware=auto` and `precision=auto` make of it."""
+
+import re
+
+import yaml
+from pydantic import BaseModel
+
+from lexp.spec.errors import InputError
+from lexp.spec.groups import DeviceKind, HardwareSpec, PrecisionSpec
+from lexp.spec.locations import builtin_conf
+
+
+class Device(BaseModel):
+    kind: DeviceKind
+    name: str
+    native_bf16: bool
+    threads: int | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {self.threads} threads" if self.threads else self.name
+
+
+class Machine(BaseModel):
+    devices: list[Device]
+    """The preferred one first."""
+    versions: dict[str, str]
+
+
+def choose_device(hardware: HardwareSpec, machine: Machine) -> Device:
+    for device in machine.devices:
+        if hardware.kind in ("auto", device.kind) and re.search(hardware.device_pattern or "", device.name):
+            return device
+    present = " and ".join(f"{device.name} ({device.kind})" for device in machine.devices)
+    raise InputError(f"hardware={hardware.name} is not in this machine, which has {present}. Use hardware=auto.")
+
+
+def describe_hardware(hardware: HardwareSpec, device: Device) -> HardwareSpec:
+    """The named hardware, or for `auto` the file of the card that was found."""
+    if hardware.kind != "auto":
+        return hardware
+    card = known_card(device.name) or HardwareSpec(name=device.kind, kind=device.kind)
+    return card.model_copy(update={"peak_tflops": card.peak_tflops | hardware.peak_tflops})
+
+
+def known_card(device_name: str) -> HardwareSpec | None:
+    for file in sorted((builtin_conf() / "hardware").glob("*.yaml")):
+        card = HardwareSpec.model_validate({"name": file.stem, **yaml.safe_load(file.read_text())})
+        if card.device_pattern and re.search(card.device_pattern, device_name):
+            return card
+    return None
+
+
+def choose_precision(precision: PrecisionSpec, device: Device) -> PrecisionSpec:
+    """`auto` keeps trained weights in fp32, and uses half-precision products only where they are native."""
+    if precision.dtype != "auto":
+        return precision
+    if device.native_bf16:
+        return PrecisionSpec(name="bf16_mixed", dtype="bf16", mixed=True)
+    if device.kind == "cuda":
+        return PrecisionSpec(name="fp16_mixed", dtype="fp16", mixed=True)
+    return PrecisionSpec(name="fp32", dtype="fp32")

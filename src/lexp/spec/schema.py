@@ -1,0 +1,98 @@
+"""Everything that a person can set, with its type, default and meaning."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from lexp.spec.groups import (
+    DataSpec,
+    HardwareSpec,
+    LoraSpec,
+    MemorySpec,
+    MethodSpec,
+    ModelSpec,
+    OptimizerSpec,
+    PrecisionSpec,
+    Quantization,
+    Section,
+    StrategySpec,
+)
+from lexp.spec.quantities import Bytes, Count, NonNegative, Positive, Seconds, Seed
+
+
+def _names_a_class(settings: dict[str, Any] | None) -> dict[str, Any] | None:
+    if settings is not None and not isinstance(settings.get("_target_"), str):
+        raise ValueError("needs a _target_ that names its class")
+    return settings
+
+
+Schedule = Literal["cosine", "linear", "constant"]
+Plugins = dict[str, Annotated[dict[str, Any] | None, AfterValidator(_names_a_class)]]
+
+
+class Spec(Section):
+    """One cell's settings."""
+
+    method: MethodSpec
+    optimizer: OptimizerSpec
+    precision: PrecisionSpec
+    strategy: StrategySpec
+    hardware: HardwareSpec
+    memory: MemorySpec
+    model: ModelSpec
+    data: DataSpec
+    lora: LoraSpec = LoraSpec()
+
+    batch: Count = Field(default=4, description="Examples per micro-batch. It changes only speed and memory.")
+    global_batch: Count = Field(default=4, description="Examples per optimizer step; at least `batch`.")
+    steps: Count | None = Field(default=None, description="Length of training in optimizer steps.")
+    epochs: Positive | None = Field(default=None, description="Length in epochs; one unless either is given.")
+    lr: Positive | None = Field(default=None, description="Peak learning rate; the method's own if unset.")
+    lr_scale: Positive = Field(default=1, description="Multiplies the learning rate.")
+    schedule: Schedule = Field(default="cosine", description="`cosine`, `linear` or `constant`.")
+    warmup: NonNegative = Field(default=0.1, description="A fraction of the steps if below 1, else a count.")
+    clip: NonNegative | None = Field(default=1, description="Largest gradient norm; 0 or null for no limit.")
+    weight_decay: NonNegative = Field(default=0.01, description="Spares norms and biases.")
+    seq_len: Annotated[Count, Field(ge=2)] = Field(default=1024, description="Most tokens in one example.")
+    seed: Seed = Field(default=0, description="Draws the order of examples, new weights and dropout.")
+    eval_every: Count | None = Field(default=None, description="Steps between held-out evaluations.")
+    quantize: Quantization | None = Field(
+        default=None, description="The frozen base: `none`, `nf4` or `int8`; the method's own if unset."
+    )
+    fast: bool = Field(default=True, description="False is the plain padded Transformers forward.")
+    callbacks: Plugins = Field(default={}, description="Lightning callbacks, by a name of your choice.")
+    loggers: Plugins = Field(default={}, description="Extra Lightning loggers, likewise.")
+
+    memory_limit: Bytes | None = Field(default=None, description="Caps `memory_reserved_max_bytes`.")
+    timeout: Seconds | None = Field(default=None, description="Longest time for a cell, such as `30m`.")
+    name: Annotated[str, Field(min_length=1)] = Field(default="lexp", description="The MLflow experiment.")
+    output_dir: str = Field(default="multirun", description="Where cells go.")
+    objective: str = Field(default="eval_loss", description="The metric returned to Hydra's sweepers.")
+    rerun: bool = Field(default=False, description="Repeat `ok` cells, and keep the earlier results.")
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("steps and epochs both set the length of training; set one of them to null")
+        if self.warmup > 1 and not float(self.warmup).is_integer():
+            raise ValueError(f"warmup={self.warmup} should be a fraction below 1 or a whole number of steps")
+        if self.lr is None and self.optimizer.family not in self.method.rates:
+            raise ValueError(
+                f"method={self.method.name} has no default rate for optimizer={self.optimizer.name}; set lr"
+            )
+        return self
+
+    @property
+    def learning_rate(self) -> float:
+        return (self.lr or self.method.rates[self.optimizer.family]) * self.lr_scale
+
+    @property
+    def quantization(self) -> Quantization:
+        return self.quantize or self.method.quantize
+
+
+class Request(Section):
+    """One point of a sweep, as it was asked for."""
+
+    spec: Spec
+    overrides: list[str]

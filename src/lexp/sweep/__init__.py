@@ -1,0 +1,1 @@
+"""Start and watch cells' processes, classify their exits, and summarise them."""

@@ -1,0 +1,96 @@
+"""A cell: settings resolved for this machine, with its inputs, identity and place on disk."""
+
+import re
+import time
+import uuid
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock
+
+from lexp.results.folder import CellFolder
+from lexp.results.record import Result
+from lexp.spec.identity import identity
+from lexp.spec.inputs import Inputs
+from lexp.spec.machine import Machine, choose_device
+from lexp.spec.resolve import ignores, resolve
+from lexp.spec.schema import Request
+from lexp.spec.secrets import redact_override, redact_settings
+
+_LONGEST_NAME = 100
+
+
+def cell_lock(output_dir: Path, cell: str) -> BaseFileLock:
+    """Held by whoever writes to the cell's folder or its MLflow run."""
+    (output_dir / ".locks").mkdir(parents=True, exist_ok=True)
+    return FileLock(output_dir / ".locks" / f"{cell}.lock")
+
+
+class Cell:
+    def __init__(self, request: Request, inputs: Inputs, machine: Machine) -> None:
+        self.asked = request.spec
+        self.inputs = inputs
+        self.versions = machine.versions
+        self.device = choose_device(request.spec.hardware, machine)
+        self.spec = resolve(request.spec, self.device)
+        self.identity = identity(self.spec, inputs, self.device)
+        self.output_dir = Path(self.spec.output_dir).expanduser().absolute()
+        self.overrides = [
+            redact_override(override) for override in request.overrides if not ignores(self.spec, override)
+        ]
+
+    @cached_property
+    def key(self) -> tuple[object, ...]:
+        """Requests with equal keys are one row of the table."""
+        return self.identity, self.output_dir, self.spec.name, self.spec.timeout
+
+    @property
+    def batch_was_raised(self) -> bool:
+        return self.spec.global_batch != self.asked.global_batch
+
+    def folder(self) -> CellFolder:
+        """The folder is found by the identity that ends its name, whichever command first named it."""
+        existing = next(self.output_dir.glob(f"*-{self.identity}"), None)
+        return CellFolder(existing or self.output_dir / f"{self._readable_name()}-{self.identity}")
+
+    def finished_result(self) -> Result | None:
+        result = self.folder().result()
+        return result if result and result.status == "ok" and not self.spec.rerun else None
+
+    def notes(self) -> list[str]:
+        """How the settings in use differ from those asked for."""
+        if not self.batch_was_raised:
+            return []
+        return [
+            f"global_batch was raised from {self.asked.global_batch} to {self.spec.global_batch} to hold one "
+            "batch, so this cell's loss is not comparable."
+        ]
+
+    def draft(self, earlier: Result | None) -> Result:
+        """The record to start from. A retry is the same run as the attempt before it."""
+        return Result(
+            overrides=self.overrides,
+            notes=self.notes(),
+            spec=self.recorded_spec(),
+            environment={
+                "device": self.device.name,
+                "threads": self.device.threads,
+                "model_revision": self.inputs.model.revision,
+                "versions": self.versions,
+            },
+            cell=self.identity,
+            uid=earlier.uid if earlier else uuid.uuid4().hex,
+            started_at=earlier.started_at if earlier else time.time(),
+        )
+
+    def recorded_spec(self) -> dict[str, Any]:
+        recorded: dict[str, Any] = redact_settings(self.spec.model_dump(mode="json"))
+        return recorded
+
+    def _readable_name(self) -> str:
+        settings = dict(override.lstrip("+").partition("=")[::2] for override in self.overrides)
+        for key in ("method", "name", "output_dir", "rerun", "timeout"):
+            settings.pop(key, None)
+        words = [self.spec.method.name, *(f"{k}={v.rstrip('/').rpartition('/')[2]}" for k, v in settings.items())]
+        return "_".join(re.sub(r"[^A-Za-z0-9=.-]+", "-", word).strip("-.") for word in words)[:_LONGEST_NAME]

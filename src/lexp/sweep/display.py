@@ -1,0 +1,146 @@
+"""What a person sees while a sweep runs: live bars on a terminal, and plain lines elsewhere."""
+
+import time
+from collections.abc import Sequence
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from lexp.results.folder import CellFolder
+from lexp.results.record import Result
+from lexp.results.units import show_count, show_duration, show_figure
+from lexp.spec.job import Prepared
+from lexp.spec.secrets import redact
+from lexp.sweep.cell import Cell
+from lexp.sweep.eta import CellWatch, sweep_seconds_left
+from lexp.sweep.labels import distinguishing, label
+
+_PLAIN_LINE_EVERY_SEC = 15
+
+
+class Display:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, max_width=44)),
+            BarColumn(bar_width=16),
+            TextColumn("{task.fields[detail]}", markup=False),
+            console=console,
+            transient=True,
+            auto_refresh=False,  # A drawing thread would take time from the steps being measured.
+            redirect_stdout=False,
+            disable=not console.is_terminal,
+        )
+        self._sweep_bar = self._bars.add_task("", total=None, detail="", visible=False)
+        self._cell_bar = self._bars.add_task("", total=None, detail="", visible=False)
+        self._labels: dict[object, str] = {}
+        self._said: set[str] = set()
+        self._ended = 0
+        self._durations: list[float] = []
+        self._running: tuple[Cell, CellWatch] | None = None
+        self._last_line = 0.0
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bars.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._console.is_terminal:
+            self._bars.stop()
+
+    def say(self, text: str, style: str | None = None) -> None:
+        """Each thing is said once, however many cells it is true of."""
+        if text not in self._said:
+            self._said.add(text)
+            self._console.print(redact(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def waiting(self, text: str) -> None:
+        self._bars.update(self._sweep_bar, description=text, visible=True, refresh=True)
+
+    def begin(self, cells: Sequence[Cell]) -> None:
+        for cell, settings in zip(cells, distinguishing([cell.overrides for cell in cells]), strict=True):
+            self._labels[cell.key] = label(settings)
+            spec, asked = cell.spec, cell.asked
+            if asked.hardware.kind == "auto":
+                self.say(f"hardware=auto chose {spec.hardware.name}: {cell.device.label}.")
+            if asked.precision.dtype == "auto":
+                has = "has" if cell.device.native_bf16 else "lacks"
+                self.say(f"precision=auto chose {spec.precision.name}: this device {has} bf16 units.")
+
+    def prepared(self, cell: Cell, prepared: Prepared) -> None:
+        model, data = cell.spec.model, cell.spec.data
+        self.say(f"Model {model.id or model.name}: {show_count(prepared.parameters)} parameters.")
+        self.say(f"Data {data.path or data.name}: {prepared.summary}.")
+        for warning in prepared.warnings:
+            self.say(f"Warning: {warning}", "yellow")
+
+    def held_elsewhere(self, cell: Cell) -> None:
+        self.say(f"{self._heading(cell)}: another sweep is running it; waiting for its result.")
+
+    def started(self, cell: Cell, folder: CellFolder) -> None:
+        self._running, self._last_line = (cell, CellWatch(folder)), time.monotonic()
+        self.refresh()
+
+    def refresh(self) -> None:
+        assert self._running is not None
+        cell, watch = self._running
+        watch.look()
+        latest, cells = watch.latest, max(len(self._labels), self._ended + 1)
+        doing = f"step {latest['step']}/{watch.steps}" if watch.phase == "training" else watch.phase
+        if latest.get("loss") is not None:
+            doing += f", loss {latest['loss']:.3f}"
+        doing += _time_left(watch.seconds_left, "")
+        sweep_left = sweep_seconds_left(watch, self._durations, cells - self._ended - 1)
+        share = latest["step"] / watch.steps if watch.steps else 0
+        self._bars.update(
+            self._sweep_bar,
+            description="Sweep",
+            total=cells,
+            completed=self._ended + share,
+            detail=f"cell {self._ended + 1}/{cells}{_time_left(sweep_left, '')}",
+            visible=cells > 1,
+        )
+        self._bars.update(
+            self._cell_bar, description=self._label(cell), total=1, completed=share, detail=doing, visible=True
+        )
+        self._bars.refresh()
+        if not self._console.is_terminal and time.monotonic() - self._last_line >= _PLAIN_LINE_EVERY_SEC:
+            self._last_line = time.monotonic()
+            self.say(f"{self._heading(cell)}: {doing}{_time_left(sweep_left, ' in all') if cells > 1 else ''}")
+
+    def ended(self, cell: Cell, result: Result, skipped: bool) -> None:
+        seconds = self._running[1].elapsed if self._running else 0.0
+        self._running = None
+        self._bars.update(self._cell_bar, visible=False)
+        if skipped:
+            self.say(f"{self._heading(cell)}: skipped, already done{_other_versions(result, cell)}")
+        elif result.status == "ok":
+            self._durations.append(seconds)
+            speed, to_come = result.metrics["tokens_per_sec"], len(self._labels) - self._ended - 1
+            self.say(
+                f"{self._heading(cell)}: ok in {show_duration(seconds)}, held-out loss {result.metrics['eval_loss']:.4f}"
+                + (f", {show_figure(speed)} tokens/s" if speed else "")
+                + (_time_left(to_come * sum(self._durations) / len(self._durations), "") if to_come > 0 else "")
+            )
+        else:
+            self.say(f"{self._heading(cell)}: {result.status}. {result.error}", "red")
+        self._ended += 1
+
+    def _label(self, cell: Cell) -> str:
+        return self._labels.get(cell.key) or " ".join(cell.overrides) or f"method={cell.spec.method.name}"
+
+    def _heading(self, cell: Cell) -> str:
+        return f"[{self._ended + 1}/{max(len(self._labels), self._ended + 1)}] {self._label(cell)}"
+
+
+def _time_left(seconds: float | None, of: str) -> str:
+    return "" if seconds is None else f", {show_duration(seconds)} left{of}"
+
+
+def _other_versions(result: Result, cell: Cell) -> str:
+    then = result.environment.get("versions", {})
+    changed = [f"{name} {then[name]} (now {now})" for name, now in cell.versions.items() if then.get(name, now) != now]
+    return f" with {', '.join(changed)}; rerun=true repeats it" if changed else ""

@@ -1,0 +1,48 @@
+"""Follow a running cell from its folder, and estimate the time left."""
+
+import time
+from collections import deque
+from statistics import fmean
+
+from lexp.results.folder import CellFolder
+from lexp.results.lines import Line, Tail
+
+_RECENT_STEPS = 50
+
+
+class CellWatch:
+    def __init__(self, folder: CellFolder) -> None:
+        self.phase = "starting"
+        self.steps: int | None = None
+        self._folder = folder
+        self._tail = Tail(folder.steps_file)
+        self._recent: deque[Line] = deque(maxlen=_RECENT_STEPS)
+        self._started = time.monotonic()
+
+    def look(self) -> None:
+        if progress := self._folder.progress():
+            self.phase, self.steps = progress.phase, progress.steps
+        if self.steps:  # Until then, the file may be an earlier attempt's.
+            self._recent.extend(self._tail.new_lines())
+
+    @property
+    def latest(self) -> Line:
+        return self._recent[-1] if self._recent else {"step": 0}
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def seconds_left(self) -> float | None:
+        times = [line["step_time_sec"] for line in self._recent if not line["warmup"]]
+        return fmean(times) * (self.steps - self.latest["step"]) if times and self.steps else None
+
+
+def sweep_seconds_left(watch: CellWatch, durations: list[float], cells_after: int) -> float | None:
+    """Cells to come are taken to last as long as those before them, or as the running one."""
+    left = watch.seconds_left
+    if not durations:
+        return None if left is None else left + cells_after * (watch.elapsed + left)
+    usual = fmean(durations)
+    return (max(0.0, usual - watch.elapsed) if left is None else left) + cells_after * usual

@@ -1,0 +1,63 @@
+"""Find each distinct model and data set of a sweep once, and have a worker check and tokenise them."""
+
+import tempfile
+from pathlib import Path
+
+from lexp.data.sources import find_data
+from lexp.models.fetch import fetch_model
+from lexp.spec.digest import digest
+from lexp.spec.errors import InputError
+from lexp.spec.inputs import DataFile, Inputs, ModelFiles
+from lexp.spec.job import Job, Prepared
+from lexp.spec.schema import Spec
+from lexp.sweep.cell import Cell
+from lexp.sweep.supervise import last_words
+from lexp.sweep.workers import Workers
+
+_CHECKED_BY_PREPARE = {"model", "data", "seq_len", "precision", "hardware", "callbacks", "loggers", "optimizer"}
+
+
+class InputFinder:
+    def __init__(self) -> None:
+        self._models: dict[str, ModelFiles] = {}
+        self._data: dict[str, tuple[list[DataFile], list[DataFile]]] = {}
+
+    def data(self, spec: Spec) -> tuple[list[DataFile], list[DataFile]]:
+        if (key := spec.data.model_dump_json()) not in self._data:
+            self._data[key] = find_data(spec.data)
+        return self._data[key]
+
+    def inputs(self, spec: Spec) -> Inputs:
+        train, held_out = self.data(spec)
+        if (key := spec.model.model_dump_json()) not in self._models:
+            self._models[key] = fetch_model(spec.model)
+        return Inputs(model=self._models[key], train=train, held_out=held_out)
+
+
+class Preparer:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._prepared: dict[str, Prepared] = {}
+        self._peaks: dict[str, float | None] = {}
+
+    def prepare(self, cell: Cell) -> Prepared:
+        spec = cell.spec
+        method = [spec.method.target, spec.method.args, spec.lora.targets]
+        key = digest([spec.model_dump(include=_CHECKED_BY_PREPARE), method])
+        if key not in self._prepared:
+            rated = digest([spec.hardware, spec.precision.dtype])
+            self._prepared[key] = self._run(cell, self._peaks.get(rated))
+            self._peaks[rated] = self._prepared[key].peak_tflops
+        return self._prepared[key]
+
+    def _run(self, cell: Cell, known_peak: float | None) -> Prepared:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder, log = Path(scratch), Path(scratch) / "log"
+            job = Job(task="prepare", spec=cell.spec, inputs=cell.inputs, folder=folder, peak_tflops=known_peak)
+            self._workers.start(job, log)
+            if self._workers.wait(timeout=None) != 0:
+                raise InputError(f"The model and data could not be prepared. {last_words(log)}")
+            prepared = Prepared.model_validate_json(Prepared.file_in(folder).read_bytes())
+        if prepared.error:
+            raise InputError(prepared.error)
+        return prepared

@@ -1,0 +1,1 @@
+"""Copy cells' folders into MLflow."""

@@ -1,0 +1,109 @@
+"""Bring one MLflow run level with its cell's folder. Doing so twice adds nothing."""
+
+import time
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag, ViewType
+from mlflow.exceptions import MlflowException
+
+from lexp.results.folder import CellFolder
+from lexp.results.lines import Tail
+from lexp.results.metrics import STEP_PREFIX
+from lexp.results.record import Result
+from lexp.tracking import describe
+
+_UID_TAG = "lexp.uid"
+# Set last, to the result's end time, so that a delivery cut short is taken up again.
+_DELIVERED_TAG = "lexp.delivered"
+_RUN_STATUS = {"ok": "FINISHED", "interrupted": "KILLED", "timeout": "KILLED"}
+
+
+class Delivery:
+    def __init__(self, client: MlflowClient, folder: CellFolder, experiment: str) -> None:
+        self.folder = folder
+        self._client, self._experiment = client, experiment
+        self._run_id: str | None = None
+        self._tails = {STEP_PREFIX: Tail(folder.steps_file), "": Tail(folder.series_file)}
+        self._last_step: dict[str, int] = {}
+
+    def send_new_lines(self) -> None:
+        if self._run_id is None and (record := self.folder.record()):
+            self._open(record, self._find(record))
+        self._send_lines()
+
+    def complete(self, result: Result) -> str:
+        """Send everything that is left, and close the run. Returns its id."""
+        if self._run_id is None:
+            run = self._find(result)
+            if run is not None and run.data.tags.get(_DELIVERED_TAG) == str(result.ended_at):
+                return str(run.info.run_id)
+            self._open(result, run)
+        client, run_id = self._client, self._run_id
+        assert run_id is not None
+        self._send_lines()
+        ended = int((result.ended_at or time.time()) * 1000)
+        # A metric cannot be taken back, so an attempt that may be retried leaves no summary.
+        summary = result.metrics if result.status == "ok" else {}
+        client.log_batch(
+            run_id,
+            metrics=[Metric(name, value, ended, 0) for name, value in summary.items() if value is not None],
+            tags=[RunTag(*tag) for tag in describe.tags(result, finished=True).items()],
+        )
+        delivered = result.model_copy(update={"mlflow_run_id": run_id})
+        client.log_text(run_id, delivered.model_dump_json(indent=2), self.folder.result_file.name)
+        if self.folder.log_file.exists():
+            client.log_artifact(run_id, str(self.folder.log_file))
+        client.set_terminated(run_id, _RUN_STATUS.get(result.status, "FAILED"), ended)
+        client.set_tag(run_id, _DELIVERED_TAG, str(result.ended_at))
+        return run_id
+
+    def _experiment_id(self) -> str:
+        found = self._client.get_experiment_by_name(self._experiment)
+        if found is None:
+            try:
+                return str(self._client.create_experiment(self._experiment))
+            except MlflowException:
+                if (found := self._client.get_experiment_by_name(self._experiment)) is None:
+                    raise
+        if found.lifecycle_stage != "active":
+            raise MlflowException(f"The experiment '{self._experiment}' is deleted. Restore it, or set name=.")
+        return str(found.experiment_id)
+
+    def _find(self, record: Result) -> Any:
+        query = f"tags.`{_UID_TAG}` = '{record.uid}'"
+        return next(iter(self._client.search_runs([self._experiment_id()], query, ViewType.ALL, 1)), None)
+
+    def _open(self, record: Result, run: Any) -> None:
+        client = self._client
+        if run is None or run.info.lifecycle_stage != "active":
+            started = int((record.started_at or time.time()) * 1000)
+            if run is not None:
+                started += 1  # So that a search finds this run before the deleted one.
+            run = client.create_run(self._experiment_id(), started, {_UID_TAG: record.uid}, describe.run_name(record))
+        run_id = run.info.run_id
+        client.update_run(run_id, status="RUNNING")
+        # A resumed cell repeats the steps since its checkpoint, which MLflow already has.
+        for name in run.data.metrics:
+            self._last_step[name] = max(point.step for point in client.get_metric_history(run_id, name))
+        client.log_batch(
+            run_id,
+            params=[Param(k, v) for k, v in describe.params(record).items() if k not in run.data.params],
+            tags=[RunTag(*tag) for tag in describe.tags(record, finished=False).items()],
+        )
+        if self.folder.config_file.exists():
+            client.log_artifact(run_id, str(self.folder.config_file))
+        self._run_id = run_id
+
+    def _send_lines(self) -> None:
+        now, points = int(time.time() * 1000), []
+        for prefix, tail in self._tails.items():
+            for line in tail.new_lines():
+                step = line.pop("step")
+                for key, value in line.items():
+                    name = describe.valid_name(prefix + key)
+                    if value is not None and step > self._last_step.get(name, -1):
+                        self._last_step[name] = step
+                        points.append(Metric(name, value, now, step))
+        if points and self._run_id:
+            self._client.log_batch(self._run_id, metrics=points)

@@ -1,0 +1,44 @@
+"""A cell's record in MLflow's terms: a run name, flat params and tags."""
+
+import re
+
+from lexp.results.record import Result
+from lexp.spec.identity import HOUSEKEEPING
+from lexp.spec.keys import GROUPS, flatten
+
+_NOT_PARAMS = ("model.architecture", "method.rates", "method.quantize", "method.uses_lora", "method.trains_base")
+_LONGEST_VALUE = 5000
+
+
+def valid_name(name: str) -> str:
+    """MLflow allows few characters, and nothing that reads as a path to somewhere else."""
+    parts = [part.strip(".") or "_" for part in re.sub(r"[^\w/.\- :]", "_", name).split("/")]
+    return "/".join(parts)[:250]
+
+
+def run_name(record: Result) -> str:
+    shown = [o for o in record.overrides if o.lstrip("+").partition("=")[0] not in HOUSEKEEPING]
+    return " ".join(shown)[:250] or f"method={record.spec['method']['name']}"
+
+
+def params(record: Result) -> dict[str, str]:
+    spec = record.spec
+    flat = {group: spec[group]["name"] for group in GROUPS}
+    for key, value in flatten({k: v for k, v in spec.items() if k not in {*HOUSEKEEPING, "hardware"}}).items():
+        unused = key.startswith("lora.") and not spec["method"]["uses_lora"]
+        if not (unused or key.endswith(".name") or key.startswith(_NOT_PARAMS) or value in (None, {}, [])):
+            flat[key] = value
+    flat["lr"] = float(f"{spec['lr'] * spec['lr_scale']:.12g}")
+    return {valid_name(key): str(value)[:_LONGEST_VALUE] for key, value in flat.items()}
+
+
+def tags(record: Result, finished: bool) -> dict[str, str]:
+    remarks = [*([record.error] if record.error else []), *record.notes]
+    found = flatten(record.environment) | {
+        "cell": record.cell,
+        "status": record.status if finished else "running",
+        "error": record.error or "",
+        # Indented, so that Markdown shows the text as it is.
+        "mlflow.note.content": "\n".join(f"    {line}" for remark in remarks for line in remark.splitlines()),
+    }
+    return {valid_name(key): str(value)[:_LONGEST_VALUE] for key, value in found.items() if value is not None}

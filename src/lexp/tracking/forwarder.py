@@ -1,0 +1,99 @@
+"""Deliver to MLflow beside the training, which goes on whether or not MLflow answers."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
+
+from lexp.results.folder import CellFolder
+from lexp.spec.errors import one_line
+from lexp.spec.secrets import redact
+from lexp.tracking.store import connect, tracking_uri
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+    from lexp.tracking.delivery import Delivery
+
+Answer = TypeVar("Answer")
+
+_FORWARD_EVERY_SEC = 5
+_RETRY_AFTER_SEC = 60
+
+
+class Forwarder:
+    def __init__(self) -> None:
+        self.uri = tracking_uri()
+        self.problem: str | None = None
+        """Why the latest call failed."""
+        self.undelivered: set[CellFolder] = set()
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="mlflow")
+        self._pending: Future[None] | None = None
+        self._client: MlflowClient | None = None
+        self._delivery: Delivery | None = None
+        self._next_forward = self._next_try = 0.0
+
+    def connect(self) -> None:
+        """Begin importing MLflow and opening its store, without waiting for that."""
+        self._thread.submit(self._attempt, self._connected)
+
+    def open(self, folder: CellFolder, experiment: str) -> None:
+        """Open a cell's run before it trains, as that much work would disturb its step times."""
+        self._send_new_lines(folder, experiment).result()
+
+    def forward(self, folder: CellFolder, experiment: str) -> None:
+        """Send a running cell's new lines, in the background and in batches."""
+        if time.monotonic() >= self._next_forward and (self._pending is None or self._pending.done()):
+            self._pending = self._send_new_lines(folder, experiment)
+
+    def _send_new_lines(self, folder: CellFolder, experiment: str) -> Future[None]:
+        self._next_forward = time.monotonic() + _FORWARD_EVERY_SEC
+        return self._thread.submit(self._attempt, lambda: self._delivery_of(folder, experiment).send_new_lines())
+
+    def deliver(self, folder: CellFolder, experiment: str) -> bool:
+        """Complete a finished cell's run. Only then does its result get the run's id."""
+        result = folder.result()
+        if result is None:
+            return False
+
+        def complete() -> str:
+            delivery, self._delivery = self._delivery_of(folder, experiment), None
+            return delivery.complete(result)
+
+        run_id = self._thread.submit(self._attempt, complete).result()
+        if run_id is None:
+            self.undelivered.add(folder)
+            return False
+        self.undelivered.discard(folder)
+        if run_id != result.mlflow_run_id:
+            folder.write_result(result.model_copy(update={"mlflow_run_id": run_id}))
+        return True
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _attempt(self, call: Callable[[], Answer]) -> Answer | None:
+        if time.monotonic() < self._next_try:
+            return None
+        started = time.monotonic()
+        try:
+            return call()
+        except Exception as error:
+            # What reached the store is unknown, so the next delivery asks it afresh.
+            self._delivery, self.problem = None, redact(one_line(error, 200))
+            # A quick refusal costs nothing to try again. A server that hangs is left alone for a while.
+            if time.monotonic() - started > _FORWARD_EVERY_SEC:
+                self._next_try = time.monotonic() + _RETRY_AFTER_SEC
+            return None
+
+    def _connected(self) -> "MlflowClient":
+        self._client = self._client or connect(self.uri)
+        return self._client
+
+    def _delivery_of(self, folder: CellFolder, experiment: str) -> "Delivery":
+        client = self._connected()
+        from lexp.tracking.delivery import Delivery
+
+        if self._delivery is None or self._delivery.folder != folder:
+            self._delivery = Delivery(client, folder, experiment)
+        return self._delivery

@@ -1,0 +1,140 @@
+"""The one LightningModule, which serves every method."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+from torch.optim import Optimizer
+
+from lexp.callbacks import Workload
+from lexp.callbacks.monitor import log_figures
+from lexp.data.batches import HeldOutBatches, MicroBatch, Step, Steps
+from lexp.data.corpus import Corpus
+from lexp.ops.forward import Forward
+from lexp.results.metrics import EVAL_LOSS_SERIES, STEP_PREFIX
+from lexp.results.record import HeldOutLosses
+from lexp.spec.schema import Spec
+from lexp.train.optimizer import build_optimizer
+from lexp.train.schedule import rate_factor
+
+
+class DivergedError(Exception):
+    pass
+
+
+class LanguageModel(LightningModule):
+    """Callbacks find the Transformers or PEFT model as `model`, and can monitor `train_loss` and `eval_loss`."""
+
+    def __init__(self, forward: Forward, corpus: Corpus, spec: Spec) -> None:
+        super().__init__()
+        # Lightning's accumulation averages micro-batches' means, which would make the result depend on `batch`.
+        self.automatic_optimization = False
+        self.model = forward.model
+        self.spec = spec
+        self.product_dtype = forward.placement.products
+        self.steps = Steps(corpus.train, spec, steps_done=lambda: self.global_step)
+        self.held_out = HeldOutLosses(losses=[], tokens=[])
+        self.eval_loss_before: float | None = None
+        self._forward = forward
+        self._corpus = corpus
+        self._figures: dict[str, float] = {}
+
+    def configure_optimizers(self) -> Optimizer:
+        return build_optimizer(self.model, self.spec)
+
+    def train_dataloader(self) -> Steps:
+        return self.steps
+
+    def val_dataloader(self) -> HeldOutBatches:
+        return HeldOutBatches(self._corpus.held_out, self.spec.batch)
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return batch  # Each micro-batch moves when its turn comes.
+
+    def training_step(self, step: Step) -> Tensor:
+        optimizer: Any = self.optimizers()
+        rate = self.spec.learning_rate * rate_factor(self.spec, self.global_step, self.steps.total)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        loss = self._accumulate_gradients(step)
+        self._figures = {
+            "epoch": (self.global_step + 1) / self.steps.per_epoch,
+            "loss": float(loss),
+            "lr": rate,
+            "trained_tokens": step.trained_tokens,
+        }
+        self._require_finite("The loss", self._figures["loss"], self.global_step + 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        self.log("train_loss", loss, logger=False, batch_size=1)
+        return loss
+
+    def _accumulate_gradients(self, step: Step) -> Tensor:
+        """Differentiate the mean loss over the whole step's trained tokens."""
+        total, tokens = torch.zeros((), device=self.device), step.trained_tokens
+        with self._forward.active():
+            for batch in step.micro_batches:
+                losses = self._forward.losses(batch)
+                routing = 0 if losses.routing is None else losses.routing * sum(batch.trained)
+                self.manual_backward((losses.total + routing) / tokens)
+                total += losses.total.detach()
+        return total / tokens
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
+            scaler.unscale_(optimizer)  # Lightning leaves this to a fused optimizer, too late for clipping.
+        trained = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        norm = get_total_norm([parameter.grad for parameter in trained])
+        self._figures["grad_norm"] = float(norm)
+        if scaler is None:  # With loss scaling, an overflow only skips the step.
+            self._require_finite("The gradient norm", self._figures["grad_norm"], self.global_step + 1)
+        if self.spec.clip and self.spec.clip < self._figures["grad_norm"] < math.inf:
+            clip_grads_with_norm_(trained, self.spec.clip, norm)
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        log_figures(self.trainer, self._figures, STEP_PREFIX)
+        # Lightning knows only fixed intervals, and the last step is always evaluated.
+        done, every = self.global_step, self.spec.eval_every
+        due = done == self.steps.total or (every is not None and done % every == 0)
+        self.trainer.val_check_batch = 1 if due else sys.maxsize
+
+    def on_validation_epoch_start(self) -> None:
+        self.held_out = HeldOutLosses(losses=[], tokens=[])
+
+    def validation_step(self, batch: MicroBatch) -> None:
+        with self._forward.active():
+            per_token = self._forward.losses(batch).per_token.cpu().double()
+        self.held_out.losses += [float(example.sum()) for example in per_token.split(batch.trained)]
+        self.held_out.tokens += batch.trained
+
+    def on_validation_epoch_end(self) -> None:
+        loss = self.held_out.mean
+        self._require_finite("The held-out loss", loss, self.global_step)
+        if self.trainer.sanity_checking:
+            self.eval_loss_before = loss
+        self.log("eval_loss", loss, logger=False)
+        log_figures(self.trainer, {EVAL_LOSS_SERIES: loss})
+
+    def workload(self, step: Step) -> Workload:
+        lengths = [length for batch in step.micro_batches for length in batch.lengths]
+        padded = [max(batch.lengths) for batch in step.micro_batches for _ in batch.lengths]
+        computed = lengths if self._forward.packed_attention else padded
+        return Workload(lengths, step.trained_tokens, computed, None if self._forward.head else sum(computed))
+
+    def rehearse_largest_step(self) -> None:
+        """Both passes over the run's largest micro-batch, leaving no trace on training."""
+        with isolate_rng():
+            self._accumulate_gradients(self.steps.largest(padded=not self._forward.packed_attention))
+        self.zero_grad()
+
+    @staticmethod
+    def _require_finite(what: str, value: float, step: int) -> None:
+        if not math.isfinite(value):
+            remedy = "Try a lower lr." if step else "Try another precision."
+            raise DivergedError(f"{what} was {value} at step {step}. {remedy}")

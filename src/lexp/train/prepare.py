@@ -1,0 +1,62 @@
+"""Check a cell's inputs and tokenise its data, before any cell of the sweep trains."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from lexp.data.corpus import Corpus, load_corpus
+from lexp.devices.peak import peak_tflops
+from lexp.devices.precision import Placement
+from lexp.models.load import describe, load_config, random_model
+from lexp.models.tokenizer import load_tokenizer
+from lexp.spec import user_code
+from lexp.spec.errors import InputError
+from lexp.spec.job import Job, Prepared
+from lexp.spec.schema import Spec
+from lexp.train.assemble import build_method
+
+
+def prepare(job: Job) -> None:
+    try:
+        prepared = _prepare(job)
+    except InputError as mistake:
+        prepared = Prepared(error=str(mistake))
+    Prepared.file_in(job.folder).write_text(prepared.model_dump_json(), encoding="utf-8")
+
+
+def _prepare(job: Job) -> Prepared:
+    spec = job.spec
+    config = load_config(spec.model, job.inputs.model)
+    tokenizer = cache(partial(load_tokenizer, spec.model, job.inputs.model))
+    corpus = load_corpus(spec, job.inputs, tokenizer)
+    with torch.device("meta"):
+        model = random_model(spec.model, config)
+    parameters = model.num_parameters()
+    _check_fit(spec, model, corpus)
+    build_method(spec).check(model, spec)
+    for plugin in (*spec.callbacks.values(), *spec.loggers.values()):
+        if plugin:
+            user_code.load(plugin["_target_"])
+
+    placement = Placement.of(spec)
+    peak = job.peak_tflops or spec.hardware.peak_tflops.get(spec.precision.dtype)
+    if peak is None and placement.device.type == "cpu":
+        peak = peak_tflops(placement.device, placement.products)
+    return Prepared(
+        summary=corpus.summary(), warnings=corpus.warnings(spec.seq_len), parameters=parameters, peak_tflops=peak
+    )
+
+
+def _check_fit(spec: Spec, model: Any, corpus: Corpus) -> None:
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    if 0 < positions < corpus.longest and not getattr(config, "rope_parameters", None):
+        raise InputError(
+            f"{describe(spec.model)} has {positions} positions, and an example has {corpus.longest} tokens. "
+            f"Set seq_len={positions}."
+        )
+    embeddings = model.get_input_embeddings().weight.shape[0]
+    highest = max(split.store.highest_token for split in (corpus.train, corpus.held_out))
+    if highest >= embeddings:
+        raise InputError(f"{describe(spec.model)} has {embeddings} embeddings, and its tokenizer gave token {highest}.")

@@ -1,0 +1,26 @@
+"""The learning rate at each step. It matches Transformers' schedules, so its Trainer's runs compare."""
+
+import math
+
+from lexp.spec.schema import Spec
+
+
+def warmup_steps(spec: Spec, total: int) -> int:
+    if spec.warmup >= 1:
+        return int(spec.warmup)
+    # Warm-up starts at a rate of zero, so a run of one step has none.
+    return min(math.ceil(round(spec.warmup * total, 9)), total - 1)
+
+
+def rate_factor(spec: Spec, steps_done: int, total: int) -> float:
+    warmup = warmup_steps(spec, total)
+    if steps_done < warmup:
+        return steps_done / warmup
+    progress = (steps_done - warmup) / max(1, total - warmup)
+    match spec.schedule:
+        case "cosine":
+            return 0.5 * (1 + math.cos(math.pi * progress))
+        case "linear":
+            return 1 - progress
+        case "constant":
+            return 1.0

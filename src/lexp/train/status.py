@@ -1,0 +1,58 @@
+"""A worker's account of its cell, kept on disk so that it survives the worker."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from typing import NoReturn
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lexp.results.folder import CellFolder
+from lexp.results.record import Status
+from lexp.spec.secrets import redact
+
+
+class CellStatus(Callback):
+    def __init__(self, folder: CellFolder, secrets: list[str]) -> None:
+        progress = folder.progress()
+        assert progress is not None, "the sweep writes the draft before it starts a worker"
+        self._folder, self._progress, self._secrets = folder, progress, secrets
+        self.draft = progress.draft
+        self._started = time.monotonic()
+        self._earlier_seconds = self.draft.metrics.get("total_time_sec") or 0.0
+        # The memory limit ends a cell from another thread.
+        self._lock = threading.RLock()
+
+    def enter(self, phase: str, steps: int | None = None) -> None:
+        with self._lock:
+            self._progress.phase, self._progress.steps = phase, steps or self._progress.steps
+            self.measure({})
+            self._folder.write_progress(self._progress)
+
+    def measure(self, figures: Mapping[str, float | None]) -> None:
+        seconds = self._earlier_seconds + time.monotonic() - self._started
+        self.draft.measure({**figures, "total_time_sec": seconds})
+
+    def finish(self, status: Status, error: str | None = None) -> NoReturn:
+        """Write the result and end the process."""
+        with self._lock:
+            try:
+                self.measure({})
+                self._folder.finish(self.draft, status, error and redact(error, self._secrets))
+            except OSError as failure:
+                print(f"The result could not be written: {failure}", file=sys.stderr, flush=True)
+                os._exit(1)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(0)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.enter("training")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.enter("evaluating")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.enter("training")

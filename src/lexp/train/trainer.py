@@ -1,0 +1,57 @@
+"""Configure Lightning's Trainer for a cell."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy
+
+from lexp.devices.precision import Placement
+from lexp.results.folder import CellFolder
+from lexp.spec import user_code
+from lexp.spec.schema import Spec
+from lexp.train.logger import CellLogger
+
+
+class _OneDevice(SingleDeviceStrategy):
+    def teardown(self) -> None:
+        """Lightning would copy the model and optimizer to the host, which may not hold them."""
+
+
+class _LossScaling(MixedPrecision):
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        """The module autocasts its forward passes itself; this would cover its backward passes too."""
+        yield
+
+
+def build_trainer(spec: Spec, folder: CellFolder, steps: int, callbacks: Sequence[Callback]) -> Trainer:
+    placement = Placement.of(spec)
+    # Named, so that Lightning does not take a Slurm allocation for a multi-process job.
+    plugins: list[Any] = [LightningEnvironment()]
+    if placement.products == torch.float16:
+        kind = placement.device.type
+        plugins.append(_LossScaling("16-mixed", kind, torch.amp.GradScaler(kind)))
+    return Trainer(
+        accelerator=placement.device.type,
+        devices=1,
+        strategy=_OneDevice(placement.device),
+        plugins=plugins,
+        max_steps=steps,
+        max_epochs=-1,
+        num_sanity_val_steps=-1,  # The whole held-out set, which gives the loss before training.
+        check_val_every_n_epoch=None,
+        callbacks=list(callbacks),
+        logger=[CellLogger(folder), *(user_code.instantiate(logger) for logger in spec.loggers.values() if logger)],
+        log_every_n_steps=1,
+        default_root_dir=folder.path,
+        # A user's own ModelCheckpoint is allowed; Lightning's default one is not wanted.
+        enable_checkpointing=any(type(callback).__name__ == "ModelCheckpoint" for callback in callbacks),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        inference_mode=False,  # Quantised layers keep tensors from evaluation for training.
+    )

@@ -1,0 +1,30 @@
+"""A worker's entry. It needs only its job: no Hydra, no MLflow and no network."""
+
+import os
+import signal
+import sys
+import threading
+from typing import IO
+
+from lexp.spec.job import Job
+from lexp.train.cell import run_cell
+from lexp.train.prepare import prepare
+
+
+def work(channel: IO[bytes]) -> None:
+    """Read one job from `channel`, whose closing then means that the sweep has gone."""
+    job = Job.model_validate_json(channel.readline())
+    threading.Thread(target=_end_with, args=[channel.fileno()], name="lifeline", daemon=True).start()
+    if job.task == "prepare":
+        prepare(job)
+    else:
+        run_cell(job)
+
+
+def _end_with(descriptor: int) -> None:
+    os.read(descriptor, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    work(sys.stdin.buffer)
