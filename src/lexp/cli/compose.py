@@ -70,9 +70,9 @@ class Composer:
     def jobs(self) -> list[list[str]]:
         """Each cell's overrides, as Hydra takes them."""
         jobs = []
-        for name, chosen in zip(self._experiments or [None], self.experiment_overrides(), strict=True):
+        for name, chosen in zip(self._experiments or [""], self.experiment_overrides(), strict=True):
             file, sweeps = None, {}
-            if name is not None:
+            if name:
                 file, config = self._folders.file("experiment", name), self.config(chosen)
                 composed: Any = OmegaConf.to_container(config)
                 sweeps = {key: composed.get(key) for key in experiment.SWEEP_KEYS}

@@ -26,12 +26,17 @@ def peak_tflops(device: torch.device, dtype: torch.dtype) -> float | None:
     return card.peak_tflops.get(name) if card else None
 
 
+def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    outputs: torch.Tensor = torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+    return outputs
+
+
 @cache
 def _measure_cpu(dtype: torch.dtype, threads: int) -> float:
     products: list[_Product] = [linear]
     # torch picks oneDNN for half precision itself, but for fp32 it picks MKL, which can be slower.
     if dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        products.append(lambda x, w: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], ""))
+        products.append(onednn_linear)
     with torch.autocast("cpu", enabled=False):
         return max(_best_rate(product, dtype) for product in products)
 

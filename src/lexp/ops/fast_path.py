@@ -13,6 +13,7 @@ from lexp.models.structure import find_head, find_transformer
 from lexp.ops import attention
 from lexp.ops.forward import Forward
 from lexp.ops.head import ChunkedHead, LogitRule
+from lexp.ops.onednn import onednn_is_faster, use_onednn
 from lexp.spec.errors import UnsupportedError, one_line
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -29,6 +30,8 @@ def fast_forward(plain: Forward, longest: int, head_chunk: int | None = None) ->
     plain.model.eval()
     with torch.no_grad():
         trial = _Trial(plain)
+        if plain.placement.products == torch.float32 and onednn_is_faster():
+            use_onednn(plain.model, except_for=find_head(plain.model))
         try:
             forward = trial.checked(replace(forward, head=_chunked_head(plain, trial.batch, chunk)))
         except UnsupportedError as why:

@@ -52,11 +52,20 @@ def known_card(device_name: str) -> HardwareSpec | None:
 
 
 def choose_precision(precision: PrecisionSpec, device: Device) -> PrecisionSpec:
-    """`auto` keeps trained weights in fp32, and uses half-precision products only where they are native."""
+    """`auto` keeps trained weights in fp32, and uses half-precision products where they clearly pay."""
     if precision.dtype != "auto":
         return precision
-    if device.native_bf16:
+    if device.kind != "cpu" and device.native_bf16:
         return PrecisionSpec(name="bf16_mixed", dtype="bf16", mixed=True)
     if device.kind == "cuda":
         return PrecisionSpec(name="fp16_mixed", dtype="fp16", mixed=True)
     return PrecisionSpec(name="fp32", dtype="fp32")
+
+
+def why_precision(device: Device) -> str:
+    """The reason for `auto`'s choice."""
+    if not device.native_bf16:
+        return "this device has no bf16 units"
+    if device.kind == "cpu":
+        return "bf16 gains little on a CPU, though this one can run bf16_mixed"
+    return "this device has bf16 units"

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Self
 
 from rich.console import Console
@@ -12,6 +13,7 @@ from lexp.results.folder import CellFolder
 from lexp.results.record import Result
 from lexp.results.units import show_count, show_duration, show_figure
 from lexp.spec.job import Prepared
+from lexp.spec.machine import why_precision
 from lexp.spec.secrets import redact
 from lexp.sweep.cell import Cell
 from lexp.sweep.eta import CellWatch, sweep_seconds_left
@@ -67,8 +69,7 @@ class Display:
             if asked.hardware.kind == "auto":
                 self.say(f"hardware=auto chose {spec.hardware.name}: {cell.device.label}.")
             if asked.precision.dtype == "auto":
-                has = "has" if cell.device.native_bf16 else "lacks"
-                self.say(f"precision=auto chose {spec.precision.name}: this device {has} bf16 units.")
+                self.say(f"precision=auto chose {spec.precision.name}: {why_precision(cell.device)}.")
 
     def prepared(self, cell: Cell, prepared: Prepared) -> None:
         model, data = cell.spec.model, cell.spec.data
@@ -119,11 +120,12 @@ class Display:
             self.say(f"{self._heading(cell)}: skipped, already done{_other_versions(result, cell)}")
         elif result.status == "ok":
             self._durations.append(seconds)
-            speed, to_come = result.metrics["tokens_per_sec"], len(self._labels) - self._ended - 1
+            loss, speed = result.metrics["eval_loss"], result.metrics["tokens_per_sec"]
+            to_come = len(self._labels) - self._ended - 1
             self.say(
-                f"{self._heading(cell)}: ok in {show_duration(seconds)}, held-out loss {result.metrics['eval_loss']:.4f}"
+                f"{self._heading(cell)}: ok in {show_duration(seconds)}, held-out loss {loss:.4f}"
                 + (f", {show_figure(speed)} tokens/s" if speed else "")
-                + (_time_left(to_come * sum(self._durations) / len(self._durations), "") if to_come > 0 else "")
+                + (_time_left(to_come * fmean(self._durations), " in all") if to_come > 0 else "")
             )
         else:
             self.say(f"{self._heading(cell)}: {result.status}. {result.error}", "red")

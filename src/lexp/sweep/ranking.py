@@ -37,9 +37,12 @@ def speeds_differ(first: tuple[float, float], second: tuple[float, float]) -> bo
 
 def losses_differ(first: HeldOutLosses, second: HeldOutLosses) -> bool:
     """A paired test over the held-out examples, which both were scored on."""
+    from scipy.special import stdtrit
+
     count, gap = len(first.tokens), first.mean - second.mean
     if count < 3 or relative_gap(first.mean, second.mean) <= MIN_LOSS_GAP:
         return False
     examples = zip(first.losses, second.losses, first.tokens, strict=True)
     squares = sum((one - other - gap * tokens) ** 2 for one, other, tokens in examples)
-    return abs(gap) > SIGMAS * math.sqrt(squares * count / (count - 1)) / sum(first.tokens)
+    error = math.sqrt(squares * count / (count - 1)) / sum(first.tokens)
+    return bool(abs(gap) > stdtrit(count - 1, 0.975) * error)

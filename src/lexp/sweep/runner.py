@@ -63,7 +63,7 @@ class Sweep:
         for request in requests:
             self._finder.inputs(request.spec)
         self.forwarder.connect()
-        first = {}
+        first: dict[object, int] = {}
         for position, request in enumerate(requests):
             first.setdefault(self._cell(request).key, position)
         finished = [self._cells[key] for key in first if self._cells[key].finished_result()]

@@ -15,6 +15,7 @@ from lexp.spec.errors import InputError
 from lexp.spec.job import Job, Prepared
 from lexp.spec.schema import Spec
 from lexp.train.assemble import build_method
+from lexp.train.optimizer import build_optimizer
 
 
 def prepare(job: Job) -> None:
@@ -35,6 +36,7 @@ def _prepare(job: Job) -> Prepared:
     parameters = model.num_parameters()
     _check_fit(spec, model, corpus)
     build_method(spec).check(model, spec)
+    build_optimizer(torch.nn.Linear(2, 2, device=Placement.of(spec).device), spec)
     for plugin in (*spec.callbacks.values(), *spec.loggers.values()):
         if plugin:
             user_code.load(plugin["_target_"])

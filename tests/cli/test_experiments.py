@@ -1,0 +1,141 @@
+import subprocess
+import sys
+
+import pytest
+
+from lexp.cli.conf_folders import ConfFolders
+from lexp.spec.keys import GROUPS
+from support.specs import asked, requests
+
+STUDY = """
+    model: tiny
+    steps: 2
+    lora.alpha: 8
+    sweep:
+      batch: [1, 2]
+    cells:
+      - {method: lora, lora: {rank: 4}}
+      - {method: full, lr: 1e-3}
+"""
+
+
+def test_one_file_is_a_whole_sweep(project):
+    project.write("conf/experiment/study.yaml", STUDY)
+    project.succeed("experiment=study")
+    specs = [cell.result["spec"] for cell in project.cells()]
+    found = {(s["method"]["name"], s["batch"], s["lr"], s["lora"]["rank"], s["lora"]["alpha"]) for s in specs}
+    assert found == {(m, b, *rest) for b in (1, 2) for m, *rest in [("lora", 2e-4, 4, 8), ("full", 1e-3, 16, 32)]}
+    assert project.cell("method=full", "batch=2").result["overrides"][0] == "experiment=study"
+
+
+def test_the_command_line_wins_and_replaces_an_axis(project):
+    project.write("conf/experiment/study.yaml", STUDY)
+    specs = [request.spec for request in requests("+experiment=study batch=4 steps=9 model=gpt2 lr=0.5")]
+    assert [(s.method.name, s.batch, s.steps, s.model.name, s.lr) for s in specs] == [
+        ("lora", 4, 9, "gpt2", 0.5),
+        ("full", 4, 9, "gpt2", 0.5),
+    ]
+
+
+def test_hydras_own_style_works_and_can_extend_another_experiment(project):
+    project.write(
+        "conf/experiment/base.yaml",
+        """
+        # @package _global_
+        defaults:
+          - override /method: qlora
+          - _self_
+        global_batch: ${batch}
+        sweep:
+          batch: [1, 2]
+        """,
+    )
+    project.write("conf/experiment/longer.yaml", "# @package _global_\ndefaults: [base]\nsteps: 50\n")
+    for name, steps in (("base", None), ("longer", 50)):
+        specs = [request.spec for request in requests(f"experiment={name}")]
+        assert [(s.method.name, s.global_batch, s.steps) for s in specs] == [("qlora", n, steps) for n in (1, 2)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_works(project, encoding):
+    project.write("conf/experiment/study.yaml", "").write_bytes("name: étude\r\nsteps: 7\r\n".encode(encoding))
+    spec = asked("experiment=study")
+    assert (spec.name, spec.steps) == ("étude", 7)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("bacth: 2", "study.yaml: Unknown key 'bacth'. Did you mean 'batch'?"),
+        ("sweep: {bacth: [1]}", "Did you mean 'batch'?"),
+        ("cells: [{lora: {rnak: 1}}]", "Did you mean 'lora.rank'?"),
+        ("sweep: {batch: 4}", "should be a list"),
+        ("sweep: {method: [lora, nope]}", "method=nope is not an option"),
+        ("method: nope", "method=nope is not an option"),
+        ("sweep: {batch: [1]}\ncells: [{batch: 2}]", "both sweep and cells"),
+        ("batch: [1,\n", "line 2"),
+        ("batch: 1\nbatch: 2", "duplicate key"),
+    ],
+)
+def test_mistakes_in_the_file(project, text, message):
+    project.write("conf/experiment/study.yaml", text)
+    assert message in project.refuse("experiment=study")
+
+
+def test_ones_own_options_are_found_and_checked(project):
+    project.write("conf/method/wide.yaml", "defaults: [lora, _self_]\nargs: {use_rslora: true}\n")
+    method = asked("method=wide").method
+    assert (method.name, method.args, method.uses_lora) == ("wide", {"use_rslora": True}, True)
+    project.write("conf/hardware/mine.yaml", "capcity: 8GiB\n")
+    assert "Did you mean 'hardware.capacity'?" in project.refuse("hardware=mine")
+
+
+def test_a_file_named_like_a_built_in_is_not_ignored_silently(project):
+    project.write("conf/method/lora.yaml", "rates: {adam: 1.0}\n")
+    assert "has the same name" in project.refuse("batch=1")
+
+
+def test_ones_own_model_or_data_discards_the_presets():
+    spec = asked("model=tiny model.id=some/model data.path=rows.jsonl data.eval_size=16")
+    assert (spec.model.pretrained, spec.model.architecture, spec.model.name) == (True, {}, "model")
+    assert (spec.data.generator, spec.data.train_size, spec.data.eval_size) == (None, None, 16)
+
+
+@pytest.mark.parametrize("path", ["données/été (2).jsonl", "a=b.jsonl", "it's.jsonl", "[draft] rows.jsonl"])
+def test_paths_need_no_quotes(path):
+    assert asked(f'"data.path={path}"').data.path == path
+
+
+@pytest.mark.parametrize("group", [*GROUPS, "experiment"])
+def test_every_built_in_option_composes(group):
+    options = ConfFolders().options(group)
+    composed = requests(f"{group}={','.join(options)}")
+    assert {request.overrides[0] for request in composed} == {f"{group}={option}" for option in options}
+
+
+@pytest.mark.slow
+def test_a_sweeper_plugin_gets_the_objective(project):
+    project.write(
+        "hydra_plugins/halving.py",
+        """
+        from hydra.core.config_store import ConfigStore
+        from hydra.core.plugins import Plugins
+        from hydra.plugins.sweeper import Sweeper
+
+        class Halving(Sweeper):
+            def setup(self, **parts):
+                self.launcher = Plugins.instance().instantiate_launcher(**parts)
+
+            def sweep(self, arguments):
+                for index, rank in enumerate((8, 4)):
+                    (job,) = self.launcher.launch([[*arguments, f"lora.rank={rank}"]], initial_job_idx=index)
+                    print("objective", job.return_value)
+
+        ConfigStore.instance().store("halving", {"_target_": f"{__name__}.Halving"}, group="hydra/sweeper")
+        """,
+    )
+    arguments = ["-m", "hydra/sweeper=halving", "model=tiny", "steps=1", "objective=trainable_params"]
+    done = subprocess.run([sys.executable, "-m", "lexp", *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "objective 16384\nobjective 8192\n" in done.stdout
+    assert len(project.runs()) == 2

@@ -1,0 +1,30 @@
+import ast
+import operator
+import re
+from itertools import islice
+
+from lexp.data.arithmetic import problems
+from lexp.data.sources import find_data
+from support.specs import asked
+
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+
+def test_problems_are_distinct_and_their_working_is_right():
+    rows = list(islice(problems(0), 5000))
+    assert len({row["prompt"] for row in rows}) == 5000
+    for row in rows:
+        *sums, answer = row["completion"].split("\n")
+        known = set(re.findall(r"\d+", row["prompt"]))
+        for line in sums:
+            left, sign, right, _, value = line.split()
+            assert {left, right} <= known
+            assert OPERATIONS[sign](int(left), int(right)) == ast.literal_eval(value) > 0
+            known.add(value)
+        assert answer == f"#### {value}"
+
+
+def test_the_held_out_rows_do_not_depend_on_the_training_size():
+    small, large = (find_data(asked(f"data.train_size={size}").data) for size in (5, 50))
+    assert small[1][0].digest == large[1][0].digest
+    assert small[0][0].digest != large[0][0].digest
