@@ -23,7 +23,9 @@ def work(channel: IO[bytes]) -> None:
 
 def _end_with(descriptor: int) -> None:
     os.read(descriptor, 1)
-    os.killpg(0, signal.SIGKILL)
+    if os.getpgrp() == os.getpid():  # Started any other way, the group is somebody else's.
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
 
 
 if __name__ == "__main__":
