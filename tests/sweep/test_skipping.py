@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from support.faults import fault
 
 SHORT = "model=tiny steps=2 data.eval_size=2"
@@ -61,3 +63,24 @@ def test_skipping_says_when_other_versions_made_the_result(project):
     result["environment"]["versions"]["torch"] = "1.0"
     (project.cell().path / "result.json").write_text(json.dumps(result))
     assert "already done with torch 1.0 (now " in project.succeed(SHORT).err
+
+
+def test_a_changed_data_file_is_a_new_cell_and_a_moved_one_is_not(project):
+    rows = "".join(f'{{"q": "{n}", "a": "b"}}\n' for n in range(9))
+    project.write("rows.jsonl", rows)
+    project.write("moved.jsonl", rows)
+    project.succeed(f"{SHORT} data.path=rows.jsonl")
+    assert "skipped" in project.succeed(f"{SHORT} data.path=moved.jsonl").err
+    project.write("rows.jsonl", rows.replace("b", "c"))
+    project.succeed(f"{SHORT} data.path=rows.jsonl")
+    assert len(project.cells()) == 2
+
+
+@pytest.mark.slow
+def test_two_sweeps_in_one_folder_share_the_work(project):
+    (project.path / "mlflow.db").unlink()
+    sweeps = [project.spawn(f"-m {SHORT} seed={seeds}") for seeds in ("0,1,2", "0,2,3")]
+    outputs = [sweep.communicate()[0] for sweep in sweeps]
+    assert [sweep.returncode for sweep in sweeps] == [0, 0], outputs
+    assert "".join(outputs).count(": ok in") == len(project.cells()) == len(project.runs()) == 4
+    assert all(cell.series("step") == [1, 2] for cell in project.cells())

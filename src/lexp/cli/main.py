@@ -9,7 +9,12 @@ from typing import NoReturn
 from lexp.spec.errors import InputError, suggestion
 from lexp.spec.secrets import redact
 
-SUBCOMMANDS = {"sync": "deliver to MLflow whatever results it lacks", "ui": "open MLflow's UI on this folder's runs"}
+SUBCOMMANDS = {
+    "preview": "show examples as tokenised, and which tokens are trained",
+    "merge": "write a standalone model from a cell's adapter",
+    "sync": "deliver to MLflow whatever results it lacks",
+    "ui": "open MLflow's UI on this folder's runs",
+}
 
 MISTAKE, INTERRUPT = 2, 130
 

@@ -14,6 +14,8 @@ from lexp.spec import keys
 from lexp.spec.errors import InputError
 
 _PLAIN_WORD = re.compile(r"(?!(true|false|null|inf|nan)$)[A-Za-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
+# These stay as they were typed. Hydra would print true as True, and 1e-3 as 0.001.
+_PLAIN_LIST = re.compile(r"[\w./+-]+(,[\w./+-]+)*", re.ASCII)
 _SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool)\(")
 
 
@@ -51,9 +53,10 @@ def _parse(argument: str, parser: OverridesParser) -> Axis:
         values = list(override.sweep_string_iterator())
         if not values:
             raise InputError(f"{argument} has no values.")
-        return Axis(key, values, is_sweep=True)
+        return Axis(key, text.split(",") if _PLAIN_LIST.fullmatch(text) else values, is_sweep=True)
     continuous = override.is_sweep_override()
-    return Axis(key, [text if continuous else override.get_value_element_as_str()], continuous, continuous)
+    as_typed = continuous or _PLAIN_LIST.fullmatch(text)
+    return Axis(key, [text if as_typed else override.get_value_element_as_str()], continuous, continuous)
 
 
 def _parse_leniently(key: str, text: str, parser: OverridesParser) -> Override:

@@ -74,7 +74,7 @@ class Steps:
 
     def largest(self, padded: bool) -> Step:
         """A step that needs as much memory as the worst one in the run."""
-        lengths = self._split.column("length")
+        lengths = self._split.column("length").astype(np.int64)
         worst, size = np.arange(0), 0
         for done in range(self.total):
             epoch, step = divmod(done, self.per_epoch)

@@ -1,38 +1,34 @@
-"""A cell's training and held-out examples."""
+"""A cell's training and held-out examples, and what a person should know about them."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
-from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lexp.data.cache import cached
-from lexp.data.encode import encode
-from lexp.data.examples import read_examples
 from lexp.data.store import Tokens, TokenStore
+from lexp.data.tokenise import tokenised
 from lexp.spec.errors import InputError
 from lexp.spec.inputs import DataFile, Inputs
 from lexp.spec.schema import Spec
 
-# Raise this whenever the same file would give other tokens.
-_ENCODING_VERSION = 1
-_ROWS_AT_ONCE = 256
 _MOST_HELD_OUT_BY_DEFAULT = 200
+_PLACES_NAMED = 3
+
+Positions = NDArray[np.intp]
 
 
 class Split:
-    """Some of a store's examples. Those with no trained token are counted and left out."""
+    """Some of a store's rows. Examples with no trained token are counted and left out."""
 
-    def __init__(self, store: TokenStore, chosen: NDArray[np.intp]) -> None:
-        self.store = store
-        self.chosen = chosen
-        self.usable = chosen[store.index["trained"][chosen] > 0]
+    def __init__(self, name: str, store: TokenStore, files: Sequence[DataFile], rows: Positions) -> None:
+        self.name, self.store, self.files = name, store, files
+        chosen = np.flatnonzero(np.isin(store.index["row"], rows))
+        has_trained = store.index["trained"][chosen] > 0
+        self.usable, self._dropped = chosen[has_trained], chosen[~has_trained]
 
     def __len__(self) -> int:
         return len(self.usable)
@@ -46,89 +42,105 @@ class Split:
         return values
 
     @property
-    def dropped(self) -> int:
-        return len(self.chosen) - len(self)
-
-    @property
-    def cut(self) -> int:
-        return int((self.column("uncut_length") > self.column("length")).sum())
-
-    @property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.column("fingerprint").tobytes()).hexdigest()[:16]
+
+    def place(self, position: int) -> str:
+        """Where an entry of the store came from."""
+        entry = self.store.index[position]
+        return f"{self.files[entry['file']].path.name} {self.store.facts.files[entry['file']].unit} {entry['line']}"
+
+    def about(self, positions: Positions, what: str, named: int) -> list[str]:
+        if not len(positions):
+            return []
+        places = ", ".join(self.place(position) for position in positions[:named])
+        rows = f"{len(positions):,} {self.name} " + ("rows are" if len(positions) > 1 else "row is")
+        return [f"{rows} {what} ({places}{', ...' if len(positions) > named else ''})."]
+
+    def losses(self, seq_len: int, named: int) -> list[str]:
+        """The rows that are cut or dropped."""
+        cut = self.usable[self.column("uncut_length") > self.column("length")]
+        too_long = self.store.index["uncut_trained"][self._dropped] > 0
+        return [
+            *self.about(cut, f"cut to seq_len={seq_len}", named),
+            *self.about(self._dropped[too_long], f"dropped: no trained token within seq_len={seq_len}", named),
+            *self.about(self._dropped[~too_long], "dropped: the text or answer is empty", named),
+        ]
 
 
 @dataclass(frozen=True)
 class Corpus:
     train: Split
     held_out: Split
+    seq_len: int
+    source_notes: list[str]
+
+    @property
+    def splits(self) -> tuple[Split, Split]:
+        return self.train, self.held_out
 
     @property
     def longest(self) -> int:
-        return int(max(split.column("length").max() for split in (self.train, self.held_out)))
+        return int(max(split.column("length").max() for split in self.splits))
 
     def summary(self) -> str:
+        forms = dict.fromkeys(file.form for file in self.train.store.facts.files if file.form)
         return (
             f"{len(self.train):,} training examples ({int(self.train.column('length').sum()):,} tokens), "
-            f"{len(self.held_out):,} held out"
+            f"{len(self.held_out):,} held out; {'; '.join(list(forms)[:_PLACES_NAMED])}"
         )
 
-    def warnings(self, seq_len: int) -> list[str]:
-        found = []
-        for name, split in (("training", self.train), ("held-out", self.held_out)):
-            if split.cut:
-                found.append(f"{split.cut:,} {name} rows are cut to seq_len={seq_len}.")
-            if split.dropped:
-                found.append(f"{split.dropped:,} {name} rows are dropped: no trained token within seq_len={seq_len}.")
-        return found
+    def warnings(self, named: int = _PLACES_NAMED) -> list[str]:
+        found = list(self.source_notes)
+        for split in self.splits:
+            about_files: dict[str, list[str]] = {}
+            for file, facts in zip(split.files, split.store.facts.files, strict=True):
+                for note in facts.notes:
+                    about_files.setdefault(note, []).append(file.path.name)
+            for note, (first, *others) in about_files.items():
+                found.append(f"{first} {note}" + (f", as for {len(others)} more." if others else "."))
+            found += split.store.facts.notes + split.losses(self.seq_len, named)
+        found += self.held_out.about(self._leaked(), "also in the training data, which flatters the loss", named)
+        return list(dict.fromkeys(found))
+
+    def _leaked(self) -> Positions:
+        rows = self.held_out.column("row")
+        seen = np.isin(self.held_out.column("fingerprint"), self.train.column("fingerprint"))
+        # The last window of a long text may be a few common tokens, so the whole row has to match.
+        whole = ~np.isin(rows, rows[~seen])
+        return self.held_out.usable[whole][np.unique(rows[whole], return_index=True)[1]]
 
 
 def load_corpus(spec: Spec, inputs: Inputs, load_tokenizer: Callable[[], Any]) -> Corpus:
-    """The tokenizer is loaded only if the cache lacks these files."""
     data, tokenizer = spec.data, cache(load_tokenizer)
-    store = _tokenised(inputs.train, spec, inputs, tokenizer)
+    store = tokenised(inputs.train, spec, inputs.model, tokenizer)
+    rows = _rows(store)
     if inputs.held_out:
-        other = _tokenised(inputs.held_out, spec, inputs, tokenizer)
-        train_rows = _rows(store)
-        held_out = _split(other, _rows(other)[: data.eval_size])
+        other = tokenised(inputs.held_out, spec, inputs.model, tokenizer)
+        held_out = Split("held-out", other, inputs.held_out, _rows(other)[: data.eval_size])
     else:
-        rows = _rows(store)
         size = data.eval_size or min(max(1, len(rows) // 10), _MOST_HELD_OUT_BY_DEFAULT)
         if size >= len(rows):
             raise InputError(
-                f"data.path={data.path} has {len(rows)} rows, too few to hold out {size} and train on the rest. "
-                "Lower data.eval_size, or give data.eval_path."
+                f"data.path={data.path} has {len(rows)} row(s), too few to hold out {size} and train on the rest. "
+                + ("Lower data.eval_size" if data.eval_size else "Add rows")
+                + ", or give data.eval_path."
             )
         # RandomState's sequence is frozen, so the split outlives NumPy upgrades.
-        held_out_rows = np.random.RandomState(data.split_seed).permutation(len(rows))[:size]
-        train_rows, held_out = np.delete(rows, held_out_rows), _split(store, held_out_rows)
+        drawn = np.random.RandomState(data.split_seed).permutation(len(rows))
+        usable = np.isin(drawn, store.index["row"][store.index["uncut_trained"] > 0])
+        held_out = Split("held-out", store, inputs.train, drawn[usable][:size])
+        rows = np.delete(rows, drawn[usable][:size])
 
-    corpus = Corpus(_split(store, train_rows[: data.train_size]), held_out)
-    for name, split in (("training", corpus.train), ("held-out", corpus.held_out)):
+    train = Split("training", store, inputs.train, rows[: data.train_size])
+    corpus = Corpus(train, held_out, spec.seq_len, inputs.notes)
+    for split in (train, held_out):
         if not len(split):
-            raise InputError(f"No {name} row has a trained token within seq_len={spec.seq_len}. Raise seq_len.")
+            reasons = " ".join(split.losses(spec.seq_len, _PLACES_NAMED))
+            remedy = " Raise seq_len." if "seq_len" in reasons else ""
+            raise InputError(f"No {split.name} row has a token to train. {reasons}{remedy}".strip())
     return corpus
 
 
-def _rows(store: TokenStore) -> NDArray[np.intp]:
-    return np.arange(store.index["row"][-1] + 1)
-
-
-def _split(store: TokenStore, rows: NDArray[np.intp]) -> Split:
-    return Split(store, np.flatnonzero(np.isin(store.index["row"], rows)))
-
-
-def _tokenised(files: list[DataFile], spec: Spec, inputs: Inputs, tokenizer: Callable[[], Any]) -> TokenStore:
-    def tokens() -> Iterator[Tokens]:
-        examples = chain.from_iterable(read_examples(file.path, spec.data) for file in files)
-        while chunk := list(islice(examples, _ROWS_AT_ONCE)):
-            yield from encode(chunk, tokenizer())
-
-    def build(folder: Path) -> None:
-        TokenStore.write(folder, enumerate(tokens()), spec.seq_len)
-        if not (folder / "index.bin").stat().st_size:
-            raise InputError(f"{files[0].path} holds no rows.")
-
-    settings = spec.data.model_dump(include={"prompt", "completion"})
-    key = [_ENCODING_VERSION, version("transformers"), inputs.model.revision, spec.seq_len, settings]
-    return TokenStore(cached("tokens", [*key, [file.digest for file in files]], build))
+def _rows(store: TokenStore) -> Positions:
+    return np.arange(int(store.index["row"][-1]) + 1 if len(store.index) else 0)

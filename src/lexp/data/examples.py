@@ -1,28 +1,44 @@
-"""Read prompts and completions from JSONL."""
+"""The three kinds of example, whatever file they came from."""
 
-import json
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from lexp.spec.errors import InputError
-from lexp.spec.groups import DataSpec
-
-_COLUMNS = (("prompt", "completion"), ("question", "answer"))
+from lexp.data.formats.row import RowError
 
 
-def read_examples(path: Path, data: DataSpec) -> Iterator[tuple[str, str]]:
-    with path.open("rb") as file:
-        for number, line in enumerate(file, start=1):
-            if not line.strip():
-                continue
-            try:
-                row = json.loads(line)
-            except ValueError as error:
-                raise InputError(f"{path}, line {number}: not valid JSON ({error}).") from None
-            for usual in _COLUMNS:
-                prompt, completion = data.prompt or usual[0], data.completion or usual[1]
-                if isinstance(row, dict) and prompt in row and completion in row:
-                    yield str(row[prompt]), str(row[completion])
-                    break
-            else:
-                raise InputError(f"{path}, line {number}: set data.prompt and data.completion to its columns.")
+class Text(NamedTuple):
+    """Every token is trained."""
+
+    text: str
+    ends: bool = True
+    """False for a passage that the next one continues, which gets no EOS."""
+
+
+class Pair(NamedTuple):
+    prompt: str
+    completion: str
+
+
+class Turn(NamedTuple):
+    message: dict[str, Any]
+    """As chat templates take it: `role`, `content`, and perhaps `tool_calls`."""
+    trained: bool
+
+
+class Chat(NamedTuple):
+    turns: list[Turn]
+    tools: list[Any]
+
+
+Example = Text | Pair | Chat
+
+
+def as_text(value: Any, what: str) -> str:
+    if value is None or value != value:
+        raise RowError(f"{what} is null. Fill it in, or remove the row")
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list | Mapping | bytes):
+        kind = "a list" if isinstance(value, list) else "bytes" if isinstance(value, bytes) else "an object"
+        raise RowError(f"{what} should be text, and is {kind}")
+    return str(value)

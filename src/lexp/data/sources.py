@@ -1,37 +1,109 @@
 """Turn the data settings into files on this machine."""
 
+import glob
 import json
+import re
 from itertools import islice
 from pathlib import Path
 
-from lexp.data import arithmetic
+from lexp.data import arithmetic, folders
 from lexp.data.cache import cached
+from lexp.data.formats.read import SUFFIXES, format_suffix
+from lexp.data.hub import fetch_split
+from lexp.data.reader import read_examples, start_reading
 from lexp.spec.digest import file_digest
-from lexp.spec.errors import InputError
+from lexp.spec.errors import InputError, suggestion
 from lexp.spec.groups import DataSpec
-from lexp.spec.inputs import DataFile
+from lexp.spec.inputs import DataFile, DataFiles
+from lexp.spec.schema import Spec
 
 _GENERATED_SIZES = {"train": 1000, "held_out": 100}
 _MOST_GENERATED = 1_000_000
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_GLANCE_ROWS, _GLANCE_BELOW_BYTES = 2000, 64 * 2**20
 
 
-def find_data(data: DataSpec) -> tuple[list[DataFile], list[DataFile]]:
-    """The training files, and the held-out ones if they are separate."""
-    train, held_out = _generate(data) if data.path is None else (_find("data.path", data.path), [])
-    if data.eval_path is not None:
-        held_out = _find("data.eval_path", data.eval_path)
-    return _pinned(train), _pinned(held_out)
+def find_data(data: DataSpec) -> DataFiles:
+    notes: list[str] = []
+    if data.path is None:
+        train, held_out = _generate(data)
+    elif _is_repository(data.path, data):
+        train, held_out = [fetch_split(f"data.path={data.path}", data.path, data, data.split or "train")], []
+        if data.eval_split and not data.eval_path:
+            held_out = [fetch_split(f"data.path={data.path}", data.path, data, data.eval_split)]
+    else:
+        train, held_out = _training_files(data.path, data, notes)
+
+    if data.eval_path and _is_repository(data.eval_path, data):
+        held_out = [fetch_split(f"data.eval_path={data.eval_path}", data.eval_path, data, data.eval_split or "test")]
+    elif data.eval_path:
+        held_out = _find("data.eval_path", data.eval_path, notes)
+        resolved = {file.resolve() for file in held_out}
+        if rest := [file for file in train if file.resolve() not in resolved]:
+            notes += _left_out(folders.in_order(set(train) - set(rest)), "of training, as the held-out set")
+            train = rest
+    return DataFiles(train=_pinned(train), held_out=_pinned(held_out), notes=notes)
+
+
+def glance_at(files: DataFiles, spec: Spec) -> None:
+    """Most mistakes show in the first rows, and finding them there spares the wait for a download."""
+    for group in (files.train, files.held_out):
+        if group and group[0].path.stat().st_size < _GLANCE_BELOW_BYTES:
+            reading = start_reading(group[0].path, spec, is_only_file=len(group) == 1)
+            sum(1 for _ in islice(read_examples(reading, spec.data), _GLANCE_ROWS))
 
 
 def _pinned(paths: list[Path]) -> list[DataFile]:
-    return [DataFile(path=path.absolute(), digest=file_digest(path)) for path in paths]
+    try:
+        return [DataFile(path=path.absolute(), digest=file_digest(path)) for path in paths]
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
 
-def _find(key: str, where: str) -> list[Path]:
+def _is_repository(where: str, data: DataSpec) -> bool:
+    """A hub id, or with a config or split named, a folder laid out as the hub's are."""
+    path = Path(where)
+    if path.exists():
+        return path.is_dir() and bool(data.config or data.split or data.eval_split)
+    return bool(_HUB_ID.fullmatch(where)) and format_suffix(path) not in SUFFIXES and not path.parent.exists()
+
+
+def _training_files(where: str, data: DataSpec, notes: list[str]) -> tuple[list[Path], list[Path]]:
+    files, folder = _find("data.path", where, notes), Path(where).expanduser()
+    for key in ("config", "split", "eval_split", "revision"):
+        if getattr(data, key) and not (data.eval_path and _is_repository(data.eval_path, data)):
+            raise InputError(f"data.{key} applies to a data set on the hub, and data.path={where} is a file.")
+    if not folder.is_dir():
+        return files, []
+    splits = folders.by_split(folder, files)
+    if data.eval_path:
+        notes += _left_out(splits["held_out"] + splits["test"], "of training, as another split")
+        return splits["train"], []
+    notes += _left_out(splits["test"], "of training, as a test set")
+    notes += _left_out(splits["held_out"], "of training, as the held-out set")
+    return splits["train"], splits["held_out"]
+
+
+def _find(key: str, where: str, notes: list[str]) -> list[Path]:
     path = Path(where).expanduser()
-    if not path.is_file():
-        raise InputError(f"{key}={where}: no such file.")
-    return [path]
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        files, others = folders.data_files(path)
+        if not files:
+            raise InputError(f"{key}={where} holds no data file: none ends in {', '.join(sorted(SUFFIXES))}.")
+        notes += _left_out(others, "as not data")
+        return files
+    # Path.glob takes no absolute pattern.
+    if matches := [file for name in glob.glob(str(path), recursive=True) if (file := Path(name)).is_file()]:  # noqa: PTH207
+        return folders.in_order(matches)
+    near = [str(file) for file in islice(path.parent.iterdir(), 1000)] if path.parent.is_dir() else []
+    raise InputError(f"{key}={where}: no such file or folder.{suggestion(str(path), near)}")
+
+
+def _left_out(files: list[Path], why: str) -> list[str]:
+    names = ", ".join(file.name for file in files[:3]) + (f" and {len(files) - 3} more" if len(files) > 3 else "")
+    return [f"Left out {why}: {names}."] if files else []
 
 
 def _generate(data: DataSpec) -> tuple[list[Path], list[Path]]:

@@ -1,26 +1,42 @@
 """Tokenised examples on disk, memory-mapped."""
 
 import hashlib
-from collections.abc import Iterable
+import struct
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
 Tokens = tuple[NDArray[Any], NDArray[np.bool_]]
 """An example's token ids, and for each whether it is trained."""
 
-_ENTRY = np.dtype(
-    [
-        ("start", "<i8"),
-        ("length", "<i4"),
-        ("trained", "<i4"),
-        ("uncut_length", "<i4"),
-        ("row", "<i8"),
-        ("fingerprint", "<u8"),
-    ]
-)
+_FIELDS = ("start", "length", "trained", "uncut_length", "uncut_trained", "row", "file", "line", "fingerprint")
+_PACKED = struct.Struct("<QIIIIIIIQ")
+_ENTRY = np.dtype([(name, f"<{code}") for name, code in zip(_FIELDS, _PACKED.format[1:], strict=True)])
+
+
+class Entry(NamedTuple):
+    row: int
+    """Counted over all the files. A long text gives several entries of one row."""
+    file: int
+    line: int
+    tokens: Tokens
+
+
+class FileFacts(BaseModel):
+    unit: str
+    form: str
+    notes: list[str]
+
+
+class StoreFacts(BaseModel):
+    files: list[FileFacts] = []
+    notes: list[str] = []
+    has_chat: bool = False
+    highest_token: int = 0
 
 
 class TokenStore:
@@ -28,32 +44,48 @@ class TokenStore:
 
     def __init__(self, folder: Path) -> None:
         self.index = np.fromfile(folder / "index.bin", dtype=_ENTRY)
+        self.facts = StoreFacts.model_validate_json((folder / "facts.json").read_bytes())
         self._tokens = np.memmap(folder / "tokens.bin", dtype="<u4", mode="r")
         self._trained = np.memmap(folder / "trained.bin", dtype=np.bool_, mode="r")
-        self.highest_token = int((folder / "highest_token.txt").read_text())
 
     def __getitem__(self, position: int) -> Tokens:
         entry = self.index[position]
-        span = slice(entry["start"], entry["start"] + entry["length"])
+        span = slice(int(entry["start"]), int(entry["start"]) + int(entry["length"]))
         return self._tokens[span], self._trained[span]
 
     @staticmethod
-    def write(folder: Path, examples: Iterable[tuple[int, Tokens]], seq_len: int) -> None:
-        """Store examples, each given with its row's number and cut to `seq_len`."""
+    def write(folder: Path, entries: Iterable[Entry], seq_len: int, facts: StoreFacts) -> None:
+        """Store the entries, cut to `seq_len`, and then `facts`, which reading them may have added to."""
         with (
             (folder / "index.bin").open("wb") as index_file,
             (folder / "tokens.bin").open("wb") as token_file,
             (folder / "trained.bin").open("wb") as trained_file,
         ):
             start = highest = 0
-            for row, (uncut, marks) in examples:
+            for *place, (uncut, marks) in entries:
                 tokens, trained = uncut[:seq_len].astype("<u4").tobytes(), marks[:seq_len].copy()
                 trained[:1] = False  # Nothing comes before the first token to predict it from.
                 fingerprint = int.from_bytes(hashlib.blake2b(tokens + trained.tobytes(), digest_size=8).digest())
-                entry = (start, len(trained), np.count_nonzero(trained), len(uncut), row, fingerprint)
-                index_file.write(np.array(entry, dtype=_ENTRY).tobytes())
+                sizes = len(trained), np.count_nonzero(trained), len(uncut), np.count_nonzero(marks[1:])
+                index_file.write(_PACKED.pack(start, *sizes, *place, fingerprint))
                 token_file.write(tokens)
                 trained_file.write(trained.tobytes())
                 start += len(trained)
                 highest = max(highest, int(uncut.max(initial=0)))
-        (folder / "highest_token.txt").write_text(str(highest))
+            # An empty file cannot be mapped.
+            token_file.write(bytes(4))
+            trained_file.write(bytes(1))
+        facts.highest_token = highest
+        (folder / "facts.json").write_text(facts.model_dump_json(), encoding="utf-8")
+
+
+def save_examples(path: Path, examples: Sequence[Tokens]) -> None:
+    """A few examples, in one small file."""
+    ids, trained = zip(*examples, strict=True)
+    ends = np.cumsum([len(each) for each in ids])
+    np.savez_compressed(path, ids=np.concatenate(ids), trained=np.concatenate(trained), ends=ends)
+
+
+def load_examples(path: Path) -> list[Tokens]:
+    with np.load(path) as saved:
+        return list(zip(*(np.split(saved[name], saved["ends"][:-1]) for name in ("ids", "trained")), strict=True))

@@ -1,9 +1,10 @@
 from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftConfig, get_peft_model
 
 from lexp.methods.base import Method
+from lexp.methods.saved import with_adapter
 from lexp.spec.errors import InputError, one_line
 from lexp.spec.schema import Spec
 
@@ -14,11 +15,9 @@ class Lora(Method):
     def __init__(self, **options: Any) -> None:
         self.options = options
 
-    def check(self, model: Any, spec: Spec) -> None:
-        _check_targets(model, spec.lora.targets)
-
     def prepare(self, model: Any, spec: Spec) -> Any:
         lora = spec.lora
+        _check_targets(model, lora.targets)
         config = LoraConfig(
             task_type="CAUSAL_LM",
             r=lora.rank,
@@ -28,19 +27,26 @@ class Lora(Method):
             **self.options,
         )
         try:
-            adapted = get_peft_model(model, config)
+            return _without_casts(get_peft_model(model, config), spec)
         except ValueError as error:
             raise InputError(f"PEFT cannot adapt this model. {one_line(error)}") from error
-        if spec.precision.mixed:
-            # Autocast would cast the adapters' input straight back.
-            for module in adapted.modules():
-                if hasattr(module, "cast_input_dtype_enabled"):
-                    module.cast_input_dtype_enabled = False
-        return adapted
+
+    def prepare_from(self, model: Any, adapter: Path, spec: Spec) -> Any:
+        if (kind := PeftConfig.from_pretrained(adapter).peft_type.value) != "LORA":
+            raise InputError(f"model.adapter is of type {kind}, which method={spec.method.name} cannot train.")
+        return _without_casts(with_adapter(model, adapter, lora_dropout=spec.lora.dropout), spec)
 
     def save(self, model: Any, folder: Path) -> None:
         # The base's embeddings never change, and PEFT's own check for that asks the hub.
         model.save_pretrained(folder, save_embedding_layers=False)
+
+
+def _without_casts(adapted: Any, spec: Spec) -> Any:
+    """Autocast would cast the adapters' input straight back."""
+    for module in adapted.modules():
+        if spec.precision.mixed and hasattr(module, "cast_input_dtype_enabled"):
+            module.cast_input_dtype_enabled = False
+    return adapted
 
 
 def _check_targets(model: Any, targets: list[str]) -> None:

@@ -1,17 +1,31 @@
 """Find a model's files, on disk or on the hub, so that a worker needs no network."""
 
+import json
 from pathlib import Path
 
+from lexp.results.folder import CellFolder
 from lexp.spec.digest import digest, file_digest
 from lexp.spec.errors import InputError, one_line
 from lexp.spec.groups import ModelSpec
-from lexp.spec.inputs import ModelFiles
+from lexp.spec.inputs import Adapter, ModelFiles
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
 _WEIGHT_FORMATS = (["model*.safetensors"], ["pytorch_model*.bin"])
 
 
 def fetch_model(model: ModelSpec) -> ModelFiles:
+    files = _find(model)
+    if files.folder is not None:
+        files.tokenizer = _content(_matching(files.folder, _patterns(model)))
+    return files
+
+
+def _content(files: list[Path]) -> str:
+    return digest({file.name: file_digest(file) for file in files})[:16]
+
+
+def _find(model: ModelSpec) -> ModelFiles:
     if model.id is None:
         return ModelFiles()
     folder = Path(model.id).expanduser()
@@ -31,16 +45,39 @@ def _matching(folder: Path, patterns: list[str]) -> list[Path]:
 
 
 def _local(model: ModelSpec, folder: Path) -> ModelFiles:
+    if (CellFolder(folder).weights).is_dir() and not (folder / "config.json").exists():
+        folder = CellFolder(folder).weights
+    if (folder / _ADAPTER[0]).is_file():
+        raise InputError(f"model.id={model.id} is an adapter. Give it as model.adapter, and its base as model.id.")
     if not (folder / "config.json").is_file():
         raise InputError(f"model.id={model.id} should be a folder with a config.json, as save_pretrained writes.")
     weights = [file for patterns in _WEIGHT_FORMATS for file in _matching(folder, patterns) if model.pretrained]
     if model.pretrained and not weights:
         raise InputError(f"model.id={model.id} holds no model.safetensors or pytorch_model.bin.")
     files = _matching(folder, _patterns(model)) + weights
-    return ModelFiles(folder=folder, revision="local-" + digest({f.name: file_digest(f) for f in files})[:16])
+    return ModelFiles(folder=folder, revision=f"local-{_content(files)}")
 
 
-def _download(model: ModelSpec, repo: str) -> ModelFiles:
+def fetch_adapter(where: str) -> Adapter:
+    """A cell's, a folder's or the hub's."""
+    folder = Path(where).expanduser()
+    if not folder.exists():
+        if where.startswith((".", "/", "~")) or where.count("/") != 1 or folder.parent.exists():
+            raise InputError(f"model.adapter={where}: no such folder.")
+        folder = _snapshot("model.adapter", where, None, _ADAPTER)
+    folder = next((found for found in (folder, CellFolder(folder).weights) if _matching(found, _ADAPTER)), folder)
+    try:
+        config = json.loads((folder / _ADAPTER[0]).read_bytes())
+    except (OSError, ValueError):
+        raise InputError(
+            f"model.adapter={where} has no readable {_ADAPTER[0]}. For a whole model, use model.id."
+        ) from None
+    if len(files := _matching(folder, _ADAPTER)) < 2:
+        raise InputError(f"model.adapter={where} has no {_ADAPTER[1]}.")
+    return Adapter(folder=folder.resolve(), digest=_content(files), config=config)
+
+
+def _snapshot(key: str, repo: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -50,18 +87,18 @@ def _download(model: ModelSpec, repo: str) -> ModelFiles:
         def __init__(self, *args: object, **kwargs: object) -> None:
             super().__init__(*args, **kwargs | {"delay": 3, "leave": False})
 
+    try:
+        found = snapshot_download(
+            repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=LateBar
+        )
+    except Exception as error:
+        raise InputError(explain_hub_error(f"{key}={repo}", repo, error)) from error
+    return Path(found)
+
+
+def _download(model: ModelSpec, repo: str) -> ModelFiles:
     for weights in _WEIGHT_FORMATS if model.pretrained else [[]]:
-        try:
-            found = snapshot_download(
-                repo,
-                revision=model.revision,
-                allow_patterns=_patterns(model) + weights,
-                ignore_patterns=["*/*"],
-                tqdm_class=LateBar,
-            )
-        except Exception as error:
-            raise InputError(explain_hub_error(f"model.id={repo}", repo, error)) from error
-        folder = Path(found)
+        folder = _snapshot("model.id", repo, model.revision, _patterns(model) + weights)
         if (folder / "config.json").is_file() and (not weights or _matching(folder, weights)):
             return ModelFiles(folder=folder, revision=folder.name)
     raise InputError(f"model.id={repo} is not a Transformers model: it lacks config.json or weights.")

@@ -18,11 +18,12 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield scratch
         for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
-            _flush_to_disk(file)
+            flush_to_disk(file)
         if path.is_dir():
             remove(previous)
             path.rename(previous)
         scratch.replace(path)
+        flush_to_disk(path.parent)
         remove(previous)
     finally:
         remove(scratch)
@@ -40,7 +41,7 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush_to_disk(path: Path) -> None:
+def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

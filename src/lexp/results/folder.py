@@ -1,5 +1,6 @@
 """The files in a cell's folder, which is the source of truth about the cell."""
 
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from lexp.results import atomic
 from lexp.results.record import HeldOutLosses, Progress, Result, Status
 
 Record = TypeVar("Record", bound=BaseModel)
+
+_RESERVED_BYTES = 2**17
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,29 @@ class CellFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    @property
+    def final_checkpoint(self) -> Path:
+        return self.checkpoints / "final.ckpt"
+
+    @property
+    def held_out_tokens(self) -> Path:
+        """Lets an adapter be scored again after merging, whatever has become of the data."""
+        return self.path / "held_out_tokens.npz"
+
+    @property
+    def _reserve(self) -> Path:
+        return self.path / ".reserve"
+
+    def reserve_space(self) -> None:
+        """Set aside room for the result, so that a cell that fills the disk can say so."""
+        self._reserve.write_bytes(os.urandom(_RESERVED_BYTES))
+
+    def drop_checkpoints(self) -> None:
+        """All but one that was kept on request."""
+        for file in self.checkpoints.glob("*") if self.final_checkpoint.exists() else [self.checkpoints]:
+            if file != self.final_checkpoint:
+                atomic.remove(file)
+
     def result(self) -> Result | None:
         return _read(self.result_file, Result)
 
@@ -78,6 +104,7 @@ class CellFolder:
         atomic.write_text(self.progress_file, progress.model_dump_json())
 
     def write_result(self, result: Result) -> None:
+        self._reserve.unlink(missing_ok=True)
         atomic.write_text(self.result_file, result.model_dump_json(indent=2) + "\n")
         self.progress_file.unlink(missing_ok=True)
 
@@ -101,5 +128,5 @@ def find_cells(path: Path) -> Iterator[CellFolder]:
 def _read(path: Path, kind: type[Record]) -> Record | None:
     try:
         return kind.model_validate_json(path.read_bytes())
-    except (FileNotFoundError, ValidationError):
+    except (FileNotFoundError, NotADirectoryError, ValidationError):
         return None

@@ -80,6 +80,7 @@ class ModelSpec(Group):
     config: dict[str, Any] = Field(
         default={}, description="Changes to the model's config, such as `attention_dropout`."
     )
+    adapter: str | None = Field(default=None, description="Start from this PEFT adapter: a cell, folder or hub id.")
     trust_remote_code: bool = Field(default=False, description="Run Python code that comes with the model.")
 
     @model_validator(mode="after")
@@ -95,6 +96,16 @@ class DataSpec(Group):
     generator: Literal["arithmetic"] | None = Field(default=None, description="Generate the rows instead.")
     prompt: str | None = Field(default=None, description="The prompt's column, if it is not recognised.")
     completion: str | None = Field(default=None, description="The completion's column, likewise.")
+    text: str | None = Field(default=None, description="A column of plain text, all of which is trained.")
+    messages: str | None = Field(default=None, description="The column of conversations, if it is not recognised.")
+    template: str | None = Field(
+        default=None, description="Makes the prompt from columns, such as `Q: {question}\\nA: `."
+    )
+    train_on_prompt: bool = Field(default=False, description="Train on every token, not only on the answers.")
+    config: str | None = Field(default=None, description="The config of a data set on the hub.")
+    split: str | None = Field(default=None, description="Its training split; `train` if unset.")
+    eval_split: str | None = Field(default=None, description="Its held-out split, if one is to be used.")
+    revision: str | None = Field(default=None, description="Its branch, tag or commit.")
     train_size: Count | None = Field(default=None, description="Train on only the first so many rows.")
     eval_size: Count | None = Field(
         default=None, description="Rows held out: all of `data.eval_path`, or a tenth up to 200, if unset."
@@ -106,6 +117,8 @@ class DataSpec(Group):
     def _has_one_source(self) -> Self:
         if (self.path is None) == (self.generator is None):
             raise ValueError("needs either data.path or data.generator")
+        if sum(map(bool, (self.text, self.messages, self.prompt or self.completion or self.template))) > 1:
+            raise ValueError("takes one of data.text, data.messages, and data.prompt, completion or template")
         return self
 
 

@@ -9,17 +9,23 @@ from lexp.spec.schema import Spec
 from lexp.spec.secrets import redact_settings
 from lexp.spec.user_code import source_file
 
-HOUSEKEEPING = {"name", "output_dir", "objective", "rerun", "timeout", "loggers"}
+HOUSEKEEPING = {"name", "output_dir", "objective", "rerun", "timeout", "loggers"} | {
+    "checkpoint_every",
+    "checkpoint_interval",
+    "keep_checkpoints",
+    "save_weights",
+}
 
 # Names and paths give way to content, and to the device that was found.
 _NOT_IDENTITY: dict[str, Any] = dict.fromkeys(HOUSEKEEPING, True) | {
     "hardware": True,
+    "continue_from": True,
     "method": {"rates", "quantize"},
     "optimizer": {"name", "family"},
     "precision": {"name"},
     "memory": {"name"},
-    "model": {"name", "id", "revision"},
-    "data": {"name", "path", "eval_path"},
+    "model": {"name", "id", "revision", "adapter"},
+    "data": {"name", "path", "eval_path", "config", "split", "eval_split", "revision"},
 }
 
 

@@ -1,6 +1,7 @@
 """A cell's model and data, found on this machine and pinned to their content."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -10,6 +11,8 @@ class ModelFiles(BaseModel):
     """None for a model that is built from its architecture alone."""
     revision: str | None = None
     """The hub's commit, or a hash of a local folder."""
+    tokenizer: str | None = None
+    """A hash of the files that make the tokenizer."""
 
     @property
     def is_local(self) -> bool:
@@ -21,10 +24,31 @@ class DataFile(BaseModel):
     digest: str
 
 
-class Inputs(BaseModel):
-    model: ModelFiles
+class DataFiles(BaseModel):
     train: list[DataFile]
     held_out: list[DataFile] = []
+    """Empty if rows are to be split off from `train`."""
+    notes: list[str] = []
+
+
+class Adapter(BaseModel):
+    folder: Path
+    digest: str
+    config: dict[str, Any]
+
+
+class Continued(BaseModel):
+    """The last checkpoint of a finished cell."""
+
+    checkpoint: Path
+    digest: str
+    step: int
+
+
+class Inputs(DataFiles):
+    model: ModelFiles
+    adapter: Adapter | None = None
+    continued: Continued | None = None
 
     def content(self) -> dict[str, object]:
         """What these inputs hold, whatever their paths."""
@@ -32,4 +56,6 @@ class Inputs(BaseModel):
             "model": self.model.revision,
             "train": [file.digest for file in self.train],
             "held_out": [file.digest for file in self.held_out],
+            **({"adapter": self.adapter.digest} if self.adapter else {}),
+            **({"continued": self.continued.digest} if self.continued else {}),
         }

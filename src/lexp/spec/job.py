@@ -26,6 +26,7 @@ class Prepared(BaseModel):
     summary: str = ""
     warnings: list[str] = []
     parameters: int = 0
+    trainable: int = 0
     peak_tflops: float | None = None
 
     @staticmethod

@@ -1,17 +1,19 @@
 """Turn what was asked for into the settings in use."""
 
+from lexp.spec.errors import InputError
 from lexp.spec.groups import LoraSpec
+from lexp.spec.inputs import Adapter
 from lexp.spec.machine import Device, choose_precision, describe_hardware
 from lexp.spec.schema import Spec
 
 
-def resolve(asked: Spec, device: Device) -> Spec:
+def resolve(asked: Spec, device: Device, adapter: Adapter | None = None) -> Spec:
     """Decide every `auto`, and reset what this cell ignores, so that equal cells have equal specs."""
     return asked.model_copy(
         update={
             "hardware": describe_hardware(asked.hardware, device),
             "precision": choose_precision(asked.precision, device),
-            "lora": asked.lora if asked.method.uses_lora else LoraSpec(),
+            "lora": _lora_of(adapter, asked.lora) if asked.method.uses_lora else LoraSpec(),
             "lr": asked.lr or asked.method.rates[asked.optimizer.family],
             "quantize": asked.quantization,
             "epochs": None if asked.steps else asked.epochs or 1.0,
@@ -20,6 +22,23 @@ def resolve(asked: Spec, device: Device) -> Spec:
             "loggers": {name: plugin for name, plugin in asked.loggers.items() if plugin},
         }
     )
+
+
+def _lora_of(adapter: Adapter | None, asked: LoraSpec) -> LoraSpec:
+    """An adapter to start from has its shape already."""
+    if adapter is None or adapter.config.get("peft_type") != "LORA":
+        return asked
+    targets = adapter.config.get("target_modules") or asked.targets
+    own = {
+        "rank": adapter.config["r"],
+        "alpha": adapter.config["lora_alpha"],
+        "targets": [targets] if isinstance(targets, str) else sorted(targets),
+    }
+    for key, value in own.items():
+        given = sorted(asked.targets) if key == "targets" else getattr(asked, key)
+        if given not in (value, getattr(LoraSpec(), key)):
+            raise InputError(f"lora.{key}={given} cannot apply: the adapter in model.adapter has {value}.")
+    return LoraSpec.model_validate(dict(asked) | own)
 
 
 def ignores(spec: Spec, key: str) -> bool:

@@ -56,6 +56,11 @@ class Spec(Section):
     seq_len: Annotated[Count, Field(ge=2)] = Field(default=1024, description="Most tokens in one example.")
     seed: Seed = Field(default=0, description="Draws the order of examples, new weights and dropout.")
     eval_every: Count | None = Field(default=None, description="Steps between held-out evaluations.")
+    early_stopping: Count | None = Field(
+        default=None, description="Stop after this many evaluations with no better held-out loss."
+    )
+    keep_best: bool = Field(default=False, description="End with the weights of the best evaluation.")
+    continue_from: str | None = Field(default=None, description="Train on from a cell that kept its checkpoint.")
     quantize: Quantization | None = Field(
         default=None, description="The frozen base: `none`, `nf4` or `int8`; the method's own if unset."
     )
@@ -65,6 +70,10 @@ class Spec(Section):
 
     memory_limit: Bytes | None = Field(default=None, description="Caps `memory_reserved_max_bytes`.")
     timeout: Seconds | None = Field(default=None, description="Longest time for a cell, such as `30m`.")
+    checkpoint_every: Count | None = Field(default=None, description="Steps between resumable checkpoints.")
+    checkpoint_interval: Seconds | None = Field(default=600, description="Time between them; null for no timer.")
+    keep_checkpoints: bool = Field(default=False, description="Keep the last one, for `continue_from`.")
+    save_weights: bool = Field(default=True, description="False saves no trained weights, for speed sweeps.")
     name: Annotated[str, Field(min_length=1)] = Field(default="lexp", description="The MLflow experiment.")
     output_dir: str = Field(default="multirun", description="Where cells go.")
     objective: str = Field(default="eval_loss", description="The metric returned to Hydra's sweepers.")
@@ -76,6 +85,8 @@ class Spec(Section):
             raise ValueError("steps and epochs both set the length of training; set one of them to null")
         if self.warmup > 1 and not float(self.warmup).is_integer():
             raise ValueError(f"warmup={self.warmup} should be a fraction below 1 or a whole number of steps")
+        if (self.early_stopping or self.keep_best) and not self.eval_every:
+            raise ValueError("early_stopping and keep_best choose among evaluations; set eval_every too")
         if self.lr is None and self.optimizer.family not in self.method.rates:
             raise ValueError(
                 f"method={self.method.name} has no default rate for optimizer={self.optimizer.name}; set lr"

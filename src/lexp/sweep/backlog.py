@@ -6,6 +6,7 @@ from filelock import Timeout
 
 from lexp.results.folder import find_cells
 from lexp.sweep.cell import cell_lock
+from lexp.sweep.supervise import scrub
 from lexp.tracking.forwarder import Forwarder
 
 
@@ -19,6 +20,7 @@ def deliver_backlog(path: Path, forwarder: Forwarder, *, check_all: bool = False
         try:
             with cell_lock(folder.path.parent, record.cell).acquire(blocking=False):
                 if folder.result() is None and (draft := folder.record()):
+                    scrub(folder.log_file, [])
                     folder.finish(draft, "interrupted", "The sweep was killed.")
                 delivered += forwarder.deliver(folder, record.spec["name"])
         except Timeout:  # Another sweep is running it, and will deliver it.

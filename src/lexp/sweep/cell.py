@@ -11,14 +11,16 @@ from filelock import BaseFileLock, FileLock
 
 from lexp.results.folder import CellFolder
 from lexp.results.record import Result
-from lexp.spec.identity import identity
+from lexp.spec.identity import HOUSEKEEPING, identity
 from lexp.spec.inputs import Inputs
 from lexp.spec.machine import Machine, choose_device
 from lexp.spec.resolve import ignores, resolve
 from lexp.spec.schema import Request
 from lexp.spec.secrets import redact_override, redact_settings
+from lexp.sweep.continuation import check_continuation
 
 _LONGEST_NAME = 100
+_LEFT_ON_REQUEST = ("save_weights", "keep_checkpoints")
 
 
 def cell_lock(output_dir: Path, cell: str) -> BaseFileLock:
@@ -33,7 +35,8 @@ class Cell:
         self.inputs = inputs
         self.versions = machine.versions
         self.device = choose_device(request.spec.hardware, machine)
-        self.spec = resolve(request.spec, self.device)
+        self.spec = resolve(request.spec, self.device, inputs.adapter)
+        check_continuation(self.spec, inputs)
         self.identity = identity(self.spec, inputs, self.device)
         self.output_dir = Path(self.spec.output_dir).expanduser().absolute()
         self.overrides = [
@@ -56,7 +59,11 @@ class Cell:
 
     def finished_result(self) -> Result | None:
         result = self.folder().result()
-        return result if result and result.status == "ok" and not self.spec.rerun else None
+        if result is None or result.status != "ok" or self.spec.rerun:
+            return None
+        # One that was told not to leave something cannot stand in for one that is asked to.
+        lacks = any(getattr(self.spec, key) and not result.spec.get(key) for key in _LEFT_ON_REQUEST)
+        return None if lacks else result
 
     def notes(self) -> list[str]:
         """How the settings in use differ from those asked for."""
@@ -69,7 +76,7 @@ class Cell:
 
     def draft(self, earlier: Result | None) -> Result:
         """The record to start from. A retry is the same run as the attempt before it."""
-        return Result(
+        draft = Result(
             overrides=self.overrides,
             notes=self.notes(),
             spec=self.recorded_spec(),
@@ -83,6 +90,9 @@ class Cell:
             uid=earlier.uid if earlier else uuid.uuid4().hex,
             started_at=earlier.started_at if earlier else time.time(),
         )
+        if earlier and any(self.folder().checkpoints.glob("*")):
+            draft.measure({"total_time_sec": earlier.metrics["total_time_sec"]})
+        return draft
 
     def recorded_spec(self) -> dict[str, Any]:
         recorded: dict[str, Any] = redact_settings(self.spec.model_dump(mode="json"))
@@ -90,7 +100,7 @@ class Cell:
 
     def _readable_name(self) -> str:
         settings = dict(override.lstrip("+").partition("=")[::2] for override in self.overrides)
-        for key in ("method", "name", "output_dir", "rerun", "timeout"):
+        for key in ("method", *HOUSEKEEPING):
             settings.pop(key, None)
         words = [self.spec.method.name, *(f"{k}={v.rstrip('/').rpartition('/')[2]}" for k, v in settings.items())]
         return "_".join(re.sub(r"[^A-Za-z0-9=.-]+", "-", word).strip("-.") for word in words)[:_LONGEST_NAME]

@@ -76,12 +76,20 @@ class Display:
         self.say(f"Model {model.id or model.name}: {show_count(prepared.parameters)} parameters.")
         self.say(f"Data {data.path or data.name}: {prepared.summary}.")
         for warning in prepared.warnings:
-            self.say(f"Warning: {warning}", "yellow")
+            self.warn(warning)
+
+    def warn(self, warning: str) -> None:
+        self.say(f"Warning: {warning}", "yellow")
+
+    def stopping(self) -> None:
+        self.say("Stopping after this step, with a checkpoint. A second Ctrl-C stops at once.")
 
     def held_elsewhere(self, cell: Cell) -> None:
         self.say(f"{self._heading(cell)}: another sweep is running it; waiting for its result.")
 
     def started(self, cell: Cell, folder: CellFolder) -> None:
+        if any(folder.checkpoints.glob("step-*")):
+            self.say(f"{self._heading(cell)}: resuming from its checkpoint")
         self._running, self._last_line = (cell, CellWatch(folder)), time.monotonic()
         self.refresh()
 

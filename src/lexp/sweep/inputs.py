@@ -1,16 +1,18 @@
 """Find each distinct model and data set of a sweep once, and have a worker check and tokenise them."""
 
 import tempfile
+from functools import cache
 from pathlib import Path
 
-from lexp.data.sources import find_data
-from lexp.models.fetch import fetch_model
+from lexp.data.sources import find_data, glance_at
+from lexp.models.fetch import fetch_adapter, fetch_model
 from lexp.spec.digest import digest
 from lexp.spec.errors import InputError
-from lexp.spec.inputs import DataFile, Inputs, ModelFiles
+from lexp.spec.inputs import DataFiles, Inputs, ModelFiles
 from lexp.spec.job import Job, Prepared
 from lexp.spec.schema import Spec
 from lexp.sweep.cell import Cell
+from lexp.sweep.continuation import find_continued
 from lexp.sweep.supervise import last_words
 from lexp.sweep.workers import Workers
 
@@ -20,18 +22,22 @@ _CHECKED_BY_PREPARE = {"model", "data", "seq_len", "precision", "hardware", "cal
 class InputFinder:
     def __init__(self) -> None:
         self._models: dict[str, ModelFiles] = {}
-        self._data: dict[str, tuple[list[DataFile], list[DataFile]]] = {}
+        self._data: dict[str, DataFiles] = {}
+        self._adapter, self._continued = cache(fetch_adapter), cache(find_continued)
 
-    def data(self, spec: Spec) -> tuple[list[DataFile], list[DataFile]]:
+    def data(self, spec: Spec) -> DataFiles:
         if (key := spec.data.model_dump_json()) not in self._data:
             self._data[key] = find_data(spec.data)
+            glance_at(self._data[key], spec)
         return self._data[key]
 
     def inputs(self, spec: Spec) -> Inputs:
-        train, held_out = self.data(spec)
+        data = self.data(spec)
+        adapter = self._adapter(spec.model.adapter) if spec.model.adapter else None
+        continued = self._continued(spec.continue_from) if spec.continue_from else None
         if (key := spec.model.model_dump_json()) not in self._models:
             self._models[key] = fetch_model(spec.model)
-        return Inputs(model=self._models[key], train=train, held_out=held_out)
+        return Inputs(model=self._models[key], adapter=adapter, continued=continued, **dict(data))
 
 
 class Preparer:
@@ -42,8 +48,9 @@ class Preparer:
 
     def prepare(self, cell: Cell) -> Prepared:
         spec = cell.spec
-        method = [spec.method.target, spec.method.args, spec.lora.targets]
-        key = digest([spec.model_dump(include=_CHECKED_BY_PREPARE), method])
+        method = [spec.method.target, spec.method.args, spec.lora]
+        length = [spec.continue_from, spec.steps, spec.epochs, spec.global_batch] if spec.continue_from else None
+        key = digest([spec.model_dump(include=_CHECKED_BY_PREPARE), method, length])
         if key not in self._prepared:
             rated = digest([spec.hardware, spec.precision.dtype])
             self._prepared[key] = self._run(cell, self._peaks.get(rated))

@@ -18,6 +18,7 @@ from lexp.spec.legality import why_unsupported
 from lexp.spec.schema import Request
 from lexp.sweep.backlog import deliver_backlog
 from lexp.sweep.cell import Cell, cell_lock
+from lexp.sweep.disk import disk_warnings
 from lexp.sweep.display import Display
 from lexp.sweep.inputs import InputFinder, Preparer
 from lexp.sweep.supervise import supervise
@@ -71,15 +72,19 @@ class Sweep:
 
         self._display.begin(list(self._cells.values()))
         self._display.waiting("Loading the libraries and preparing the data")
+        prepared = []
         for cell in pending.values():
             if not why_unsupported(cell.spec):
-                self._display.prepared(cell, self._preparer.prepare(cell))
+                prepared.append((cell, self._preparer.prepare(cell)))
+                self._display.prepared(*prepared[-1])
         for output_dir in {cell.output_dir for cell in self._cells.values()}:
             try:
                 (output_dir / ".locks").mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise InputError(f"output_dir={output_dir} cannot be written: {error.strerror}.") from error
             deliver_backlog(output_dir, self.forwarder)
+        for warning in disk_warnings(prepared):
+            self._display.warn(warning)
         for cell in finished:
             self._run(cell)
         return list(pending)
@@ -108,7 +113,9 @@ class Sweep:
                 if not skipped:
                     self._train(cell, folder)
             finally:
-                if folder.result() is not None:
+                if (result := folder.result()) is not None:
+                    if result.status in ("ok", "diverged"):
+                        folder.drop_checkpoints()
                     self.forwarder.deliver(folder, cell.spec.name)
                 if (result := folder.result()) is not None:
                     self._outcomes[cell.key] = Outcome(cell, folder, result)
@@ -124,6 +131,7 @@ class Sweep:
             folder.path.rename(next(name for name in names if not name.exists()))
             earlier = None
         folder.path.mkdir(parents=True, exist_ok=True)
+        folder.reserve_space()
         atomic.write_text(folder.config_file, yaml.safe_dump(cell.recorded_spec(), sort_keys=False))
         folder.write_progress(Progress(draft=cell.draft(earlier)))
         folder.result_file.unlink(missing_ok=True)
@@ -144,4 +152,4 @@ class Sweep:
 
         self.forwarder.open(folder, cell.spec.name)
         self._display.started(cell, folder)
-        supervise(job, draft, self._workers, on_poll)
+        supervise(job, draft, self._workers, on_poll, self._display.stopping)

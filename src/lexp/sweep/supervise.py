@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from lexp.results import atomic
+from lexp.results import atomic, lines
 from lexp.results.folder import CellFolder
 from lexp.results.record import Result, Status
 from lexp.results.units import show_duration
@@ -18,9 +18,12 @@ _POLL_SEC = 0.5
 # How long a worker has to finish its step and stop in order.
 _INTERRUPT_GRACE_SEC = 20
 _TIMEOUT_GRACE_SEC = 3
+_LONGEST_SAVE_SEC = 1800
 
 
-def supervise(job: Job, draft: Result, workers: Workers, on_poll: Callable[[], None]) -> None:
+def supervise(
+    job: Job, draft: Result, workers: Workers, on_poll: Callable[[], None], on_interrupt: Callable[[], None]
+) -> None:
     """Leaves a result in the job's folder, also when it passes on a KeyboardInterrupt."""
     folder, timeout = CellFolder(job.folder), job.spec.timeout
     oom_kills, exit_status = _oom_kills(), None
@@ -31,26 +34,31 @@ def supervise(job: Job, draft: Result, workers: Workers, on_poll: Callable[[], N
         while (exit_status := workers.wait(_POLL_SEC)) is None:
             if timeout and time.monotonic() - started > timeout:
                 verdict = "timeout", f"Still {_phase(folder)} at the timeout of {show_duration(timeout)}."
-                _stop(workers, _TIMEOUT_GRACE_SEC)
+                _stop(workers, folder, _TIMEOUT_GRACE_SEC)
                 break
             on_poll()
     except KeyboardInterrupt:
         verdict = "interrupted", "The sweep was interrupted."
-        _stop(workers, _INTERRUPT_GRACE_SEC)
+        with suppress(OSError):  # A hang-up leaves no terminal to write to.
+            on_interrupt()
+        _stop(workers, folder, _INTERRUPT_GRACE_SEC)
         raise
     finally:
-        _scrub(folder.log_file, secrets_in(job.spec.model_dump()))
+        scrub(folder.log_file, secrets_in(job.spec.model_dump()))
         result = folder.result()
         if result is None or (verdict and result.status == "interrupted"):
             verdict = verdict or _explain_exit(exit_status, folder, _oom_kills() > oom_kills)
             folder.finish(folder.record() or draft, *verdict)
 
 
-def _stop(workers: Workers, grace: float) -> None:
-    """A second Ctrl-C cuts the wait short."""
+def _stop(workers: Workers, folder: CellFolder, grace: float) -> None:
+    """Wait for the step in progress and then for its checkpoint. A second Ctrl-C cuts the wait short."""
     workers.send(signal.SIGTERM)
     try:
-        workers.wait(grace)
+        grace += 2 * max((step.get("step_time_sec") or 0 for step in lines.read(folder.steps_file)[-5:]), default=0)
+        deadline = time.monotonic() + _LONGEST_SAVE_SEC
+        while workers.wait(grace) is None and _phase(folder).startswith("saving") and time.monotonic() < deadline:
+            grace = _POLL_SEC
     finally:
         workers.send(signal.SIGKILL)
         workers.wait(timeout=None)
@@ -90,7 +98,7 @@ def _oom_kills() -> int:
     return 0
 
 
-def _scrub(log: Path, secrets: list[str]) -> None:
+def scrub(log: Path, secrets: list[str]) -> None:
     with suppress(OSError):
         text = log.read_text(errors="replace")
         if (clean := redact(text, secrets)) != text:

@@ -3,10 +3,10 @@
 import re
 
 from lexp.results.record import Result
+from lexp.spec.flat import flat_settings
 from lexp.spec.identity import HOUSEKEEPING
-from lexp.spec.keys import GROUPS, flatten
+from lexp.spec.keys import flatten
 
-_NOT_PARAMS = ("model.architecture", "method.rates", "method.quantize", "method.uses_lora", "method.trains_base")
 _LONGEST_VALUE = 5000
 
 
@@ -22,14 +22,7 @@ def run_name(record: Result) -> str:
 
 
 def params(record: Result) -> dict[str, str]:
-    spec = record.spec
-    flat = {group: spec[group]["name"] for group in GROUPS}
-    for key, value in flatten({k: v for k, v in spec.items() if k not in {*HOUSEKEEPING, "hardware"}}).items():
-        unused = key.startswith("lora.") and not spec["method"]["uses_lora"]
-        if not (unused or key.endswith(".name") or key.startswith(_NOT_PARAMS) or value in (None, {}, [])):
-            flat[key] = value
-    flat["lr"] = float(f"{spec['lr'] * spec['lr_scale']:.12g}")
-    return {valid_name(key): str(value)[:_LONGEST_VALUE] for key, value in flat.items()}
+    return {valid_name(key): str(value)[:_LONGEST_VALUE] for key, value in flat_settings(record.spec).items()}
 
 
 def tags(record: Result, finished: bool) -> dict[str, str]:

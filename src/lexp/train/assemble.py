@@ -25,6 +25,11 @@ def build_method(spec: Spec) -> Method:
     return method
 
 
+def apply_method(method: Method, base: Any, job: Job) -> Any:
+    adapter = job.inputs.adapter
+    return method.prepare_from(base, adapter.folder, job.spec) if adapter else method.prepare(base, job.spec)
+
+
 def assemble(job: Job, method: Method, longest: int, note: Callable[[str], None]) -> Forward:
     """Base weights, adapters, recomputation, then the fast path."""
     spec, placement = job.spec, Placement.of(job.spec)
@@ -32,7 +37,7 @@ def assemble(job: Job, method: Method, longest: int, note: Callable[[str], None]
     base = _base_model(job, placement)
     # Seeded again, so that adapters start alike however the base was loaded.
     seed_everything(spec.seed, verbose=False)
-    model = method.prepare(base, spec)
+    model = apply_method(method, base, job)
     if "block" in spec.memory.recompute:
         _recompute_blocks(find_transformer(model))
     model.train()  # from_pretrained returns evaluation mode, which turns dropout and recomputation off.

@@ -1,35 +1,38 @@
 """Train one cell, and turn however that ends into its result."""
 
-import errno
+import signal
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
-from typing import NoReturn
-
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from typing import Any, NoReturn
 
 from lexp.callbacks import FlopsMonitor, MemoryMonitor, ThroughputMonitor
-from lexp.data.corpus import load_corpus
-from lexp.devices.memory import is_out_of_memory, limit_memory
+from lexp.data.chat_template import give_plain_template
+from lexp.data.corpus import Corpus, load_corpus
+from lexp.data.store import save_examples
+from lexp.devices.memory import limit_memory
 from lexp.devices.precision import Placement
+from lexp.methods.base import Method
 from lexp.models.structure import count_parameters
 from lexp.models.tokenizer import load_tokenizer
 from lexp.results import atomic, lines
 from lexp.results.folder import CellFolder
 from lexp.results.pace import uneven_pace
-from lexp.results.record import Status
 from lexp.results.units import show_bytes
 from lexp.spec import user_code
-from lexp.spec.errors import InputError, UnsupportedError, one_line
 from lexp.spec.job import Job
 from lexp.spec.schema import Spec
 from lexp.spec.secrets import secrets_in
 from lexp.train.assemble import assemble, build_method
-from lexp.train.module import DivergedError, LanguageModel
+from lexp.train.best import BestEvaluation
+from lexp.train.checkpoints import Checkpoints
+from lexp.train.module import LanguageModel
 from lexp.train.optimizer import optimizer_notes
+from lexp.train.outcome import LESS_MEMORY, DivergedError, classify
+from lexp.train.resume import rewind
 from lexp.train.status import CellStatus
 from lexp.train.trainer import build_trainer
-
-_LESS_MEMORY = "Try a smaller batch, memory=recompute or method=qlora."
 
 
 def run_cell(job: Job) -> NoReturn:
@@ -37,8 +40,9 @@ def run_cell(job: Job) -> NoReturn:
     try:
         _train(job, status)
     except BaseException as error:
-        traceback.print_exc()
-        status.finish(*_classify(error))
+        with suppress(OSError):  # The log may be on a full disk.
+            traceback.print_exc()
+        status.finish(*classify(error))
     status.finish("ok")
 
 
@@ -47,7 +51,7 @@ def _train(job: Job, status: CellStatus) -> None:
     tokenizer = cache(partial(load_tokenizer, spec.model, job.inputs.model))
     corpus = load_corpus(spec, job.inputs, tokenizer)
     status.draft.environment["held_out"] = corpus.held_out.fingerprint
-    for note in corpus.warnings(spec.seq_len) + optimizer_notes(spec):
+    for note in corpus.warnings() + optimizer_notes(spec):
         status.draft.note(note)
 
     status.enter("loading the model")
@@ -58,28 +62,37 @@ def _train(job: Job, status: CellStatus) -> None:
     method = build_method(spec)
     module = LanguageModel(assemble(job, method, corpus.longest, status.draft.note), corpus, spec)
     status.measure(count_parameters(module.model))
-    status.enter("starting", module.steps.total)
 
+    _fit(job, module, memory, status)
+    _summarise(module, folder, status)
+    if spec.save_weights:
+        status.enter("saving")
+        _save(method, module, corpus, tokenizer, folder, status)
+    else:
+        atomic.remove(folder.random_base)
+    status.measure(memory.summary())
+    if spec.memory_limit and (held := status.draft.metrics["memory_reserved_max_bytes"] or 0) > spec.memory_limit:
+        _stop_over_limit(status, spec, held)
+
+
+def _fit(job: Job, module: LanguageModel, memory: MemoryMonitor, status: CellStatus) -> None:
+    spec, folder = job.spec, CellFolder(job.folder)
+    checkpoint = rewind(folder, job.inputs.continued, status.draft.note)
+    status.enter("starting", module.steps.total)
+    checkpoints, best = Checkpoints(spec, folder, status), BestEvaluation(spec, folder.checkpoints, status)
     monitors = [ThroughputMonitor(), FlopsMonitor(job.peak_tflops), memory]
     own = [user_code.instantiate(callback) for callback in spec.callbacks.values() if callback]
-    for file in (folder.steps_file, folder.series_file):
-        file.unlink(missing_ok=True)
+    trainer = build_trainer(spec, folder, module.steps.total, [checkpoints, status, best, *own, *monitors])
     try:
-        build_trainer(spec, folder, module.steps.total, [status, *own, *monitors]).fit(module)
+        trainer.fit(module, ckpt_path=checkpoint, weights_only=True)
     finally:
         status.measure({"eval_loss_before": module.eval_loss_before})
         for monitor in monitors:
             status.measure(monitor.summary())
-    _summarise(module, folder, status)
-
-    status.enter("saving")
-    with atomic.replacing(folder.weights) as scratch:
-        method.save(module.model, scratch)
-        status.measure({"file_size_bytes": sum(file.stat().st_size for file in scratch.glob("*.safetensors"))})
-        tokenizer().save_pretrained(scratch)
-    status.measure(memory.summary())
-    if spec.memory_limit and (held := status.draft.metrics["memory_reserved_max_bytes"] or 0) > spec.memory_limit:
-        _stop_over_limit(status, spec, held)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Saving the result takes no longer than a checkpoint would.
+    if spec.keep_checkpoints:
+        checkpoints.save(trainer, folder.final_checkpoint)
+    best.conclude(module)
 
 
 def _summarise(module: LanguageModel, folder: CellFolder, status: CellStatus) -> None:
@@ -98,22 +111,24 @@ def _mean_loss(steps: list[lines.Line]) -> float:
     return float(sum(s["loss"] * s["trained_tokens"] for s in steps) / sum(s["trained_tokens"] for s in steps))
 
 
+def _save(
+    method: Method,
+    module: LanguageModel,
+    corpus: Corpus,
+    tokenizer: Callable[[], Any],
+    folder: CellFolder,
+    status: CellStatus,
+) -> None:
+    with atomic.replacing(folder.weights) as scratch:
+        method.save(module.model, scratch)
+        status.measure({"file_size_bytes": sum(file.stat().st_size for file in scratch.glob("*.safetensors"))})
+        if corpus.train.store.facts.has_chat:
+            give_plain_template(tokenizer())
+        tokenizer().save_pretrained(scratch)
+    if not module.spec.method.trains_base:
+        save_examples(folder.held_out_tokens, [corpus.held_out[n] for n in range(len(corpus.held_out))])
+
+
 def _stop_over_limit(status: CellStatus, spec: Spec, held: float) -> NoReturn:
     limit = show_bytes(spec.memory_limit or 0)
-    status.finish("oom", f"Memory reached {show_bytes(held)}, over the memory_limit of {limit}. {_LESS_MEMORY}")
-
-
-def _classify(error: BaseException) -> tuple[Status, str]:
-    if is_out_of_memory(error):
-        return "oom", f"{one_line(error, 200)} {_LESS_MEMORY}"
-    if isinstance(error, DivergedError):
-        return "diverged", str(error)
-    if isinstance(error, UnsupportedError):
-        return "unsupported", str(error)
-    if isinstance(error, SIGTERMException | KeyboardInterrupt):
-        return "interrupted", "Stopped by a signal."
-    if isinstance(error, InputError):
-        return "failed", str(error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "failed", "The disk is full."
-    return "failed", one_line(error)
+    status.finish("oom", f"Memory reached {show_bytes(held)}, over the memory_limit of {limit}. {LESS_MEMORY}")

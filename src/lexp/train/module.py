@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,13 +19,11 @@ from lexp.data.corpus import Corpus
 from lexp.ops.forward import Forward
 from lexp.results.metrics import EVAL_LOSS_SERIES, STEP_PREFIX
 from lexp.results.record import HeldOutLosses
+from lexp.spec.errors import InputError
 from lexp.spec.schema import Spec
 from lexp.train.optimizer import build_optimizer
+from lexp.train.outcome import DivergedError
 from lexp.train.schedule import rate_factor
-
-
-class DivergedError(Exception):
-    pass
 
 
 class LanguageModel(LightningModule):
@@ -40,6 +39,8 @@ class LanguageModel(LightningModule):
         self.steps = Steps(corpus.train, spec, steps_done=lambda: self.global_step)
         self.held_out = HeldOutLosses(losses=[], tokens=[])
         self.eval_loss_before: float | None = None
+        self.first_step = 0
+        """Above 0 if this cell continues another."""
         self._forward = forward
         self._corpus = corpus
         self._figures: dict[str, float] = {}
@@ -116,10 +117,43 @@ class LanguageModel(LightningModule):
     def on_validation_epoch_end(self) -> None:
         loss = self.held_out.mean
         self._require_finite("The held-out loss", loss, self.global_step)
-        if self.trainer.sanity_checking:
+        if self.global_step == self.first_step:
             self.eval_loss_before = loss
         self.log("eval_loss", loss, logger=False)
         log_figures(self.trainer, {EVAL_LOSS_SERIES: loss})
+
+    def _trained(self) -> dict[str, Tensor]:
+        updated = {
+            p for optimizer in self.trainer.optimizers for group in optimizer.param_groups for p in group["params"]
+        }
+        return {name: p for name, p in self.named_parameters() if p.requires_grad or p in updated}
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Only what is trained: the base is loaded again, and its 4-bit form would not reload anyway."""
+        return {name: parameter.detach() for name, parameter in self._trained().items()}
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        for name, saved in state_dict.items():
+            parameter = self.get_parameter(name)
+            if parameter.shape != saved.shape:
+                raise InputError(f"The checkpoint's {name} is {list(saved.shape)}, not {list(parameter.shape)}.")
+            parameter.copy_(saved)
+
+    def snapshot(self) -> dict[str, Any]:
+        """The trained weights, with their latest scores."""
+        return {"state_dict": self.state_dict(), "held_out": self.held_out.model_dump()}
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        self.load_state_dict(snapshot["state_dict"])
+        self.held_out = HeldOutLosses.model_validate(snapshot["held_out"])
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint |= self.snapshot() | {"eval_loss_before": self.eval_loss_before, "first_step": self.first_step}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.held_out = HeldOutLosses.model_validate(checkpoint["held_out"])
+        self.eval_loss_before, self.first_step = checkpoint["eval_loss_before"], checkpoint["first_step"]
 
     def workload(self, step: Step) -> Workload:
         lengths = [length for batch in step.micro_batches for length in batch.lengths]

@@ -5,16 +5,18 @@ from typing import Any
 
 import torch
 
+from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus, load_corpus
 from lexp.devices.peak import peak_tflops
 from lexp.devices.precision import Placement
 from lexp.models.load import describe, load_config, random_model
+from lexp.models.structure import count_parameters
 from lexp.models.tokenizer import load_tokenizer
 from lexp.spec import user_code
 from lexp.spec.errors import InputError
 from lexp.spec.job import Job, Prepared
 from lexp.spec.schema import Spec
-from lexp.train.assemble import build_method
+from lexp.train.assemble import apply_method, build_method
 from lexp.train.optimizer import build_optimizer
 
 
@@ -35,7 +37,13 @@ def _prepare(job: Job) -> Prepared:
         model = random_model(spec.model, config)
     parameters = model.num_parameters()
     _check_fit(spec, model, corpus)
-    build_method(spec).check(model, spec)
+    continued, steps = job.inputs.continued, Steps(corpus.train, spec).total
+    if continued and continued.step >= steps:
+        raise InputError(
+            f"continue_from has had {continued.step} steps, and this run ends at {steps}. "
+            "steps and epochs count from the very start, so raise one."
+        )
+    trainable = _try_method(job, model)
     build_optimizer(torch.nn.Linear(2, 2, device=Placement.of(spec).device), spec)
     for plugin in (*spec.callbacks.values(), *spec.loggers.values()):
         if plugin:
@@ -46,8 +54,24 @@ def _prepare(job: Job) -> Prepared:
     if peak is None and placement.device.type == "cpu":
         peak = peak_tflops(placement.device, placement.products)
     return Prepared(
-        summary=corpus.summary(), warnings=corpus.warnings(spec.seq_len), parameters=parameters, peak_tflops=peak
+        summary=corpus.summary(),
+        warnings=corpus.warnings() + _adapter_warnings(job),
+        parameters=parameters,
+        trainable=trainable,
+        peak_tflops=peak,
     )
+
+
+def _try_method(job: Job, model: Any) -> int:
+    """Returns how many parameters will train, or 0 if the method cannot say without weights."""
+    method = build_method(job.spec)
+    try:
+        with torch.device("meta"):
+            return count_parameters(apply_method(method, model, job))["trainable_params"]
+    except InputError:
+        raise
+    except Exception:  # A true fault shows again in the cell, where it is recorded.
+        return 0
 
 
 def _check_fit(spec: Spec, model: Any, corpus: Corpus) -> None:
@@ -59,6 +83,13 @@ def _check_fit(spec: Spec, model: Any, corpus: Corpus) -> None:
             f"Set seq_len={positions}."
         )
     embeddings = model.get_input_embeddings().weight.shape[0]
-    highest = max(split.store.highest_token for split in (corpus.train, corpus.held_out))
+    highest = max(split.store.facts.highest_token for split in corpus.splits)
     if highest >= embeddings:
         raise InputError(f"{describe(spec.model)} has {embeddings} embeddings, and its tokenizer gave token {highest}.")
+
+
+def _adapter_warnings(job: Job) -> list[str]:
+    base = job.inputs.adapter and job.inputs.adapter.config.get("base_model_name_or_path")
+    if not base or not job.spec.model.pretrained or base in (job.spec.model.id, str(job.inputs.model.folder)):
+        return []
+    return [f"model.adapter was made for {base}, and is used on {job.spec.model.id}."]

@@ -4,7 +4,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -31,6 +32,13 @@ class CellStatus(Callback):
             self.measure({})
             self._folder.write_progress(self._progress)
 
+    @contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        before = self._progress.phase
+        self.enter(phase)
+        yield
+        self.enter(before)
+
     def measure(self, figures: Mapping[str, float | None]) -> None:
         seconds = self._earlier_seconds + time.monotonic() - self._started
         self.draft.measure({**figures, "total_time_sec": seconds})
@@ -42,10 +50,12 @@ class CellStatus(Callback):
                 self.measure({})
                 self._folder.finish(self.draft, status, error and redact(error, self._secrets))
             except OSError as failure:
-                print(f"The result could not be written: {failure}", file=sys.stderr, flush=True)
+                with suppress(OSError):
+                    print(f"The result could not be written: {failure}", file=sys.stderr, flush=True)
                 os._exit(1)
-            sys.stdout.flush()
-            sys.stderr.flush()
+            with suppress(OSError):
+                sys.stdout.flush()
+                sys.stderr.flush()
             os._exit(0)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -14,6 +14,7 @@ from lexp.devices.precision import Placement
 from lexp.results.folder import CellFolder
 from lexp.spec import user_code
 from lexp.spec.schema import Spec
+from lexp.train.checkpoint_files import AtomicCheckpointIO
 from lexp.train.logger import CellLogger
 
 
@@ -32,7 +33,7 @@ class _LossScaling(MixedPrecision):
 def build_trainer(spec: Spec, folder: CellFolder, steps: int, callbacks: Sequence[Callback]) -> Trainer:
     placement = Placement.of(spec)
     # Named, so that Lightning does not take a Slurm allocation for a multi-process job.
-    plugins: list[Any] = [LightningEnvironment()]
+    plugins: list[Any] = [LightningEnvironment(), AtomicCheckpointIO()]
     if placement.products == torch.float16:
         kind = placement.device.type
         plugins.append(_LossScaling("16-mixed", kind, torch.amp.GradScaler(kind)))

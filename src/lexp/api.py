@@ -1,0 +1,69 @@
+"""Run sweeps and read their results from Python."""
+
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from lexp.results.folder import CellFolder
+
+
+def run(*overrides: str | Sequence[str]) -> "DataFrame":
+    """Run a sweep as `lexp -m OVERRIDES` does, and return a row for each cell, as `load_results` gives them.
+
+    Each override is a `key=value` string, and lists of them are taken too. A mistake raises `InputError`.
+    A cell that fails raises nothing: its row has its `status` and `error`.
+    """
+    from rich.console import Console
+
+    from lexp.cli.compose import composing
+    from lexp.cli.launch import launch
+    from lexp.sweep.display import Display
+    from lexp.sweep.runner import Sweep
+    from lexp.sweep.workers import Workers
+
+    words = [word for given in overrides for word in ([given] if isinstance(given, str) else given)]
+    display = Display(Console(stderr=True, force_jupyter=False))
+    with (
+        composing([word for word in words if word != "-m"]) as composer,
+        Workers() as workers,
+        Sweep(workers, display) as sweep,
+        display,
+    ):
+        launch(composer, sweep)
+    return _frame(outcome.folder for outcome in sweep.outcomes)
+
+
+def load_results(*paths: str | PathLike[str]) -> "DataFrame":
+    """A row for each finished cell at or below `paths` (by default `multirun`).
+
+    The columns are `status`, `error`, the settings (`method`, `batch`, `lora.rank`, ...), the metrics,
+    `overrides`, `notes`, `mlflow_run_id` and `folder`.
+    """
+    from lexp.results.folder import find_cells
+    from lexp.spec.errors import InputError
+
+    for path in paths:
+        if not Path(path).is_dir():
+            raise InputError(f"{path}: no such folder. Name the folder that holds the results.")
+    return _frame(cell for path in paths or ["multirun"] for cell in find_cells(Path(path).absolute()))
+
+
+def _frame(cells: Iterable["CellFolder"]) -> "DataFrame":
+    from pandas import DataFrame
+
+    from lexp.results.metrics import METRICS
+    from lexp.spec.flat import flat_settings
+
+    rows, settings = [], {}
+    about = ["overrides", "notes", "mlflow_run_id"]
+    for cell in cells:
+        if (result := cell.result()) is not None:
+            settings |= (own := flat_settings(result.spec))
+            described = result.model_dump(include={"status", "error", *about})
+            rows.append(described | own | result.metrics | {"folder": str(cell.path)})
+    frame = DataFrame(rows, columns=["status", "error", *settings, *METRICS, *about, "folder"])
+    return frame.astype(dict.fromkeys(METRICS, float))

@@ -1,0 +1,91 @@
+"""`lexp preview`: examples as tokenised, which tokens are trained, and the rows cut or dropped."""
+
+import argparse
+import re
+from functools import cache, partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lexp.cli.compose import composing
+from lexp.data.corpus import Corpus, load_corpus
+from lexp.data.sources import find_data, glance_at
+from lexp.data.store import Tokens
+from lexp.models.fetch import fetch_model
+from lexp.spec.errors import InputError
+from lexp.spec.inputs import Inputs
+from lexp.spec.schema import Spec
+
+_OPEN, _CLOSE = "⟦", "⟧"
+_PLACES_NAMED = 20
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="lexp preview", description="Show what would be trained.")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("-n", "--rows", type=int, default=3, help="how many examples to show")
+    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="look here too, after ./conf")
+    options = parser.parse_intermixed_args(arguments)
+    with composing(options.overrides, options.config_dir) as composer:
+        if composer.is_sweep:
+            raise InputError("lexp preview shows one setting at a time. Give each key one value.")
+        spec = composer.requests(composer.jobs()[:1])[0].spec
+
+    corpus, tokenizer = _load(spec)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(f"Data {spec.data.path or spec.data.name}: {corpus.summary()}.")
+    console.print(f"Tokenizer of {spec.model.id or spec.model.name}. Trained tokens are between {_OPEN} and {_CLOSE}.")
+    for position in range(min(options.rows, len(corpus.train))):
+        ids, trained = example = corpus.train[position]
+        place = corpus.train.place(corpus.train.usable[position])
+        console.print(f"\n{place}: {len(ids):,} tokens, {int(trained.sum()):,} trained", style="bold")
+        console.print(_shown(example, tokenizer))
+    console.print()
+    console.print(_lengths(corpus), soft_wrap=False)
+    warnings = corpus.warnings(_PLACES_NAMED)
+    for warning in warnings:
+        console.print(f"Warning: {warning}", style="yellow")
+    if not any(split.losses(spec.seq_len, 0) for split in corpus.splits):
+        console.print(f"No row is cut or dropped at seq_len={spec.seq_len}.")
+    return 0
+
+
+def _load(spec: Spec) -> tuple[Corpus, Any]:
+    data = find_data(spec.data)
+    glance_at(data, spec)
+    files = fetch_model(spec.model.model_copy(update={"pretrained": False}))  # No weights are needed.
+    from lexp.models.tokenizer import load_tokenizer
+
+    tokenizer = cache(partial(load_tokenizer, spec.model, files))
+    return load_corpus(spec, Inputs(model=files, **dict(data)), tokenizer), tokenizer()
+
+
+def _shown(example: Tokens, tokenizer: Any) -> Text:
+    ids, text, done, before = example[0].tolist(), Text(), 0, ""
+    for trained, run in groupby(example[1]):
+        done += len(list(run))
+        # Decoded from the start, since a tokenizer may drop the space that opens a piece.
+        whole = tokenizer.decode(ids[:done], clean_up_tokenization_spaces=False).rstrip("\ufffd")
+        piece, before = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], whole[len(before) :]), whole
+        text.append(*((f"{_OPEN}{piece}{_CLOSE}", "green") if trained else (piece, "dim")))
+    return text
+
+
+def _lengths(corpus: Corpus) -> Table:
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
+    for heading in ("examples", "tokens", "trained", "min", "median", "mean", "p95", "max"):
+        table.add_column(heading, justify="right")
+    for split in corpus.splits:
+        lengths = split.column("uncut_length")
+        totals = len(split), split.column("length").sum(), split.column("trained").sum()
+        spread = lengths.min(), np.median(lengths), lengths.mean(), np.percentile(lengths, 95), lengths.max()
+        table.add_row(split.name, *(f"{figure:,.0f}" for figure in (*totals, *spread)))
+    table.caption, table.caption_justify = "Lengths are in tokens, before any cut.", "left"
+    return table

@@ -1,0 +1,120 @@
+"""Recognise what a file's columns hold."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+from lexp.data.formats.row import RowError
+from lexp.spec.errors import suggestion
+from lexp.spec.groups import DataSpec
+
+# For each part, the sure names, and then those that count only if there is no sure one.
+_NAMES = {
+    "messages": ["messages conversations", "conversation chat dialog dialogue"],
+    "prompt": ["prompt question query problem instruction", "input inputs inputtext", "source src user human q"],
+    "completion": [
+        "completion answer response output solution",
+        "target targets outputs outputtext targettext reply",
+        "tgt assistant bot a",
+    ],
+    "text": ["text", "content document"],
+}
+_OPTIONAL = {"messages": ("system", "tools"), "alpaca": ("input", "context", "system", "history")}
+
+Kind = Literal["messages", "alpaca", "pair", "text"]
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: str) -> str:
+    """Letter case, spaces and punctuation aside."""
+    return re.sub(r"[\W_]+", "", name.casefold()) or name
+
+
+@dataclass(frozen=True)
+class Form:
+    kind: Kind
+    columns: dict[str, str]
+    """The column of each required part."""
+
+    def describe(self, names: Sequence[str], also_used: Sequence[str] = ()) -> str:
+        wanted = {*map(plain_name, (*self.columns.values(), *also_used)), *_OPTIONAL.get(self.kind, ())}
+        used, unused = ([name for name in names if (plain_name(name) in wanted) == keep] for keep in (True, False))
+        kind = {"messages": "chat", "alpaca": "Alpaca as chat", "pair": "prompt and completion", "text": "text"}
+        return f"{kind[self.kind]} from {_listed(used)}" + (f" (unused: {_listed(unused)})" if unused else "")
+
+
+def recognise(names: Sequence[str], data: DataSpec) -> Form:
+    if data.messages:
+        return Form("messages", {"messages": _named("messages", data.messages, names)})
+    if data.text:
+        return Form("text", {"text": _named("text", data.text, names)})
+    configured = data.prompt or data.completion or data.template
+    if not configured and (messages := _usual("messages", names)):
+        return Form("messages", {"messages": messages})
+
+    given = {part: _named(part, name, names) for part in ("prompt", "completion") if (name := getattr(data, part))}
+    others = [name for name in names if name not in given.values()]
+    needed = ["completion"] if data.template else ["prompt", "completion"]
+    if all(part in given or _candidates(part, others) for part in needed):
+        columns = {part: given.get(part) or _usual(part, others) for part in needed}
+        if data.template and "{prompt}" in data.template:
+            columns["prompt"] = given.get("prompt") or _usual("prompt", others) or "prompt"
+        is_alpaca = not configured and plain_name(columns["prompt"]) == "instruction"
+        return Form("alpaca" if is_alpaca else "pair", columns)
+    if not configured and (text := _usual("text", names)):
+        return Form("text", {"text": text})
+    missing = "data.completion" if data.template else "data.prompt and data.completion, data.messages or data.text"
+    raise RowError(f"the columns {_listed(names)} are not recognised. Name them with {missing}")
+
+
+def is_header(names: Sequence[str], data: DataSpec) -> bool:
+    """Whether these are column names, if perhaps ambiguous ones."""
+    try:
+        recognise(names, data)
+    except RowError as problem:
+        return isinstance(problem, _AmbiguousError)
+    return True
+
+
+def cell(row: Mapping[str, Any], column: str, *, required: bool = True) -> Any:
+    """A row's value, however that row spells the column's name."""
+    if column in row:
+        return row[column]
+    matches = [name for name in row if plain_name(name) == plain_name(column)]
+    if len(matches) > 1:
+        raise RowError(f"{_listed(matches)} could each be '{column}'")
+    if not matches and required:
+        raise RowError(f"'{column}' is missing; this row has {_listed(list(row)) or 'nothing'}")
+    return row[matches[0]] if matches else None
+
+
+class _AmbiguousError(RowError):
+    pass
+
+
+def _candidates(part: str, names: Sequence[str]) -> list[str]:
+    tiers = ([name for name in names if plain_name(name) in tier.split()] for tier in _NAMES[part])
+    return next(filter(None, tiers), [])
+
+
+def _usual(part: str, names: Sequence[str]) -> str:
+    found = _candidates(part, names)
+    if len(found) > 1:
+        raise _AmbiguousError(f"{_listed(found)} could each be the {part}. Choose with data.{part}={found[0]}")
+    return found[0] if found else ""
+
+
+def _named(part: str, column: str, names: Sequence[str]) -> str:
+    found = [column] if column in names else [name for name in names if plain_name(name) == plain_name(column)]
+    if not found:
+        hint = suggestion(column, names)
+        raise RowError(f"data.{part}={column} is not a column.{hint} The columns are {_listed(names)}")
+    if len(found) > 1:
+        raise _AmbiguousError(f"{_listed(found)} could each be data.{part}={column}")
+    return found[0]
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:12]) + (", ..." if len(names) > 12 else "")

@@ -1,0 +1,1 @@
+"""Read a file's rows, whatever its format and encoding. Every reader streams."""

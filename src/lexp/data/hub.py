@@ -1,0 +1,36 @@
+"""Fetch a split through `datasets`, and keep it as a Parquet file that a worker can read with no network."""
+
+import logging
+from pathlib import Path
+
+from lexp.data.cache import cached
+from lexp.spec.errors import InputError, one_line
+from lexp.spec.groups import DataSpec
+
+_ADVICE = "Check the name; if it is private or gated, accept its terms and log in with `hf auth login`."
+
+
+def fetch_split(setting: str, repo: str, data: DataSpec, split: str) -> Path:
+    import datasets
+    from pyarrow import parquet
+
+    for noisy in ("datasets", "huggingface_hub"):
+        logging.getLogger(noisy).setLevel(logging.ERROR)
+    try:
+        rows = datasets.load_dataset(repo, data.config, split=split, revision=data.revision)
+    except datasets.exceptions.DatasetNotFoundError as error:
+        raise InputError(f"{setting} is no file or folder here, and the hub does not offer it. {_ADVICE}") from error
+    except ValueError as error:
+        raise InputError(f"{setting} needs another data.config or data.split. {one_line(error, 300)}") from error
+    except Exception as error:
+        raise InputError(
+            f"{setting} is no file or folder here, and the hub did not deliver it. {one_line(error, 160)}"
+        ) from error
+
+    name = f"{Path(repo).name}.parquet"
+
+    def write(folder: Path) -> None:
+        parquet.write_table(rows.data.table, folder / name, row_group_size=10_000)
+
+    # The names of these files change with the data set's revision.
+    return cached("hub", [repo, split, rows.cache_files], write) / name

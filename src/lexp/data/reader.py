@@ -1,0 +1,125 @@
+"""Turn a file's rows into examples. The first row decides the form of them all."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lexp.data.columns import Form, cell, is_header, recognise
+from lexp.data.examples import Chat, Example, Pair, Text, Turn, as_text
+from lexp.data.formats.passages import Passage
+from lexp.data.formats.read import read_rows
+from lexp.data.formats.row import Reading, RowError
+from lexp.data.messages import as_list, read_turns, said
+from lexp.spec.errors import InputError
+from lexp.spec.groups import DataSpec
+from lexp.spec.schema import Spec
+
+# A passage of this many characters to a token of seq_len seldom overflows.
+_CHARACTERS_PER_TOKEN = 3
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
+
+
+def start_reading(path: Path, spec: Spec, is_only_file: bool = True) -> Reading:
+    return Reading(path, partial(is_header, data=spec.data), _CHARACTERS_PER_TOKEN * spec.seq_len, is_only_file)
+
+
+def read_examples(reading: Reading, data: DataSpec) -> Iterator[tuple[int, Example]]:
+    """Each with its line or row in the file."""
+    form, number = None, 0
+    for number, value in read_rows(reading):
+        try:
+            if isinstance(value, Passage):
+                _refuse_column_settings(data, reading)
+                reading.form, example = "running text", Text(*value)
+                yield number, example
+                continue
+            row = _as_mapping(value)
+            if form is None:
+                form = recognise(list(row), data)
+                reading.form = form.describe(list(row), _PLACEHOLDER.findall(data.template or ""))
+            yield number, _example(row, form, data)
+        except RowError as cause:
+            raise reading.error(number if form else reading.header_line or number, cause) from None
+    if not number and reading.is_only_file:
+        raise InputError(f"{reading.path} holds no rows.")
+    if not number:
+        reading.notes.append("holds no rows")
+
+
+def _refuse_column_settings(data: DataSpec, reading: Reading) -> None:
+    for key in ("prompt", "completion", "messages", "template"):
+        if getattr(data, key):
+            raise InputError(f"{reading.path} is running text with no columns, so data.{key} does not apply.")
+
+
+def _as_mapping(value: Any) -> Mapping[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, str | list):
+        return {"text" if isinstance(value, str) else "messages": value}
+    raise RowError(f"a row should be an object with named columns, and this is {'null' if value is None else value}")
+
+
+def _example(row: Mapping[str, Any], form: Form, data: DataSpec) -> Example:
+    values = {part: cell(row, column) for part, column in form.columns.items()}
+
+    def text(part: str) -> str:
+        return as_text(values[part], f"'{form.columns[part]}'")
+
+    if form.kind == "text":
+        return Text(text("text"))
+    if form.kind == "messages":
+        return _chat(row, read_turns(values["messages"], f"'{form.columns['messages']}'"))
+    if form.kind == "alpaca":
+        return _chat(row, _alpaca_turns(row, text("prompt"), text("completion")))
+    if data.template:
+        return Pair(_fill(data.template, {**row, **values}), text("completion"))
+    if isinstance(prompt := values["prompt"], list) and prompt and isinstance(prompt[0], dict):
+        context = [turn._replace(trained=False) for turn in read_turns(prompt, "the prompt")]
+        if isinstance(values["completion"], list):
+            return _chat(row, context + read_turns(values["completion"], "the completion"))
+        return _chat(row, [*context, _answer(text("completion"))])
+    return Pair(text("prompt"), text("completion"))
+
+
+def _optional_text(row: Mapping[str, Any], column: str) -> str:
+    value = cell(row, column, required=False)
+    return "" if value is None or value != value else as_text(value, f"'{column}'")
+
+
+def _answer(content: str) -> Turn:
+    return said("assistant", content)._replace(trained=bool(content.strip()))
+
+
+def _alpaca_turns(row: Mapping[str, Any], instruction: str, output: str) -> list[Turn]:
+    turns = []
+    for exchange in as_list(cell(row, "history", required=False) or [], "'history'"):
+        if not isinstance(exchange, list) or len(exchange) != 2:
+            raise RowError("'history' should list pairs of a question and its answer")
+        turns += [said("user", as_text(exchange[0], "'history'")), _answer(as_text(exchange[1], "'history'"))]
+    asked = (instruction, _optional_text(row, "input"), _optional_text(row, "context"))
+    return [*turns, said("user", "\n\n".join(part for part in asked if part.strip())), _answer(output)]
+
+
+def _chat(row: Mapping[str, Any], turns: list[Turn]) -> Chat:
+    if (system := _optional_text(row, "system")) and not (turns and turns[0].message["role"] == "system"):
+        turns = [said("system", system), *turns]
+    tools = cell(row, "tools", required=False) or cell(row, "functions", required=False)
+    return Chat(turns, as_list(tools or [], "'tools'"))
+
+
+def _fill(template: str, row: Mapping[str, Any]) -> str:
+    """One pass over the template alone, so that braces in the data stay text."""
+
+    def value(found: re.Match[str]) -> str:
+        if found[1] is None:
+            return found[0][0]
+        try:
+            return as_text(cell(row, found[1]), f"'{found[1]}'")
+        except RowError as cause:
+            raise RowError(f"data.template has {found[0]}, but {cause}") from None
+
+    # A shell gives no easy way to type a line break.
+    return _PLACEHOLDER.sub(value, template if "\n" in template else template.replace("\\n", "\n"))

@@ -1,0 +1,76 @@
+"""Tokenise files once, into a cache that every cell and sweep shares."""
+
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from lexp.data.cache import cached
+from lexp.data.encode import Encoder, Rendered
+from lexp.data.examples import Chat, Text
+from lexp.data.formats.read import format_suffix
+from lexp.data.formats.row import Reading, RowError
+from lexp.data.reader import read_examples, start_reading
+from lexp.data.store import Entry, FileFacts, StoreFacts, Tokens, TokenStore
+from lexp.spec.inputs import DataFile, ModelFiles
+from lexp.spec.schema import Spec
+
+# Raise this whenever the same file would give other tokens.
+_ENCODING_VERSION = 2
+_SETTINGS = {"prompt", "completion", "text", "messages", "template", "train_on_prompt"}
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 500_000
+
+
+def tokenised(files: Sequence[DataFile], spec: Spec, model: ModelFiles, tokenizer: Callable[[], Any]) -> TokenStore:
+    """The tokenizer is loaded only if the cache lacks these files."""
+
+    def build(folder: Path) -> None:
+        facts = StoreFacts()
+        encoder = Encoder(tokenizer(), spec.data.train_on_prompt)
+        TokenStore.write(folder, _entries(files, spec, encoder, facts), spec.seq_len, facts)
+
+    contents = [(file.digest, format_suffix(file.path)) for file in files]
+    settings = [spec.seq_len, spec.data.model_dump(include=_SETTINGS)]
+    key = [_ENCODING_VERSION, version("transformers"), model.tokenizer, settings, contents]
+    return TokenStore(cached("tokens", key, build))
+
+
+def _entries(files: Sequence[DataFile], spec: Spec, encoder: Encoder, facts: StoreFacts) -> Iterator[Entry]:
+    rows = count()
+    for number, file in enumerate(files):
+        reading = start_reading(file.path, spec, is_only_file=len(files) == 1)
+        for chunk in _chunks(reading, spec, encoder, facts):
+            encoded = encoder.encode([rendered for _, _, rendered in chunk])
+            for (line, is_text, _), tokens, row in zip(chunk, encoded, rows, strict=False):
+                for piece in _windows(tokens, spec.seq_len) if is_text else [tokens]:
+                    yield Entry(row, number, line, piece)
+        facts.files.append(FileFacts(unit=reading.unit, form=reading.form, notes=reading.notes))
+    facts.notes = sorted(encoder.notes)
+
+
+def _chunks(
+    reading: Reading, spec: Spec, encoder: Encoder, facts: StoreFacts
+) -> Iterator[list[tuple[int, bool, Rendered]]]:
+    chunk, characters = [], 0
+    for line, example in read_examples(reading, spec.data):
+        if isinstance(example, Chat) and not facts.has_chat:
+            facts.has_chat = True
+        try:
+            rendered = encoder.render(example)
+        except RowError as cause:
+            raise reading.error(line, cause) from None
+        chunk.append((line, isinstance(example, Text), rendered))
+        characters += len(rendered.text)
+        if len(chunk) >= _ROWS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+def _windows(tokens: Tokens, seq_len: int) -> Iterator[Tokens]:
+    """Each begins with the last token of the one before, so that every token is trained once."""
+    ids, trained = tokens
+    for start in range(0, max(1, len(ids) - 1) if trained.any() else 1, seq_len - 1):
+        yield ids[start : start + seq_len], trained[start : start + seq_len]

@@ -1,0 +1,48 @@
+"""Find the checkpoint that `continue_from` names, and see that it suits the new settings."""
+
+from pathlib import Path
+
+from lexp.results import lines
+from lexp.results.folder import CellFolder
+from lexp.spec.digest import file_digest
+from lexp.spec.errors import InputError
+from lexp.spec.flat import flat_settings
+from lexp.spec.inputs import Continued, Inputs
+from lexp.spec.schema import Spec
+
+# The checkpoint fixes these: they shape the weights, or live in the optimizer's state.
+_FIXED = ("method", "optimizer", "lora", "quantize", "weight_decay", "model.pretrained", "model.adapter")
+
+
+def find_continued(where: str) -> Continued:
+    folder = _folder(where)
+    if folder.result() is None:
+        raise InputError(f"continue_from={where} is not a finished cell's folder.")
+    if not folder.final_checkpoint.is_file():
+        raise InputError(
+            f"continue_from={where} kept no checkpoint; keep_checkpoints=true does. "
+            "To start from its weights alone, use model.adapter or model.id."
+        )
+    checkpoint = folder.final_checkpoint
+    return Continued(
+        checkpoint=checkpoint, digest=file_digest(checkpoint), step=lines.read(folder.steps_file)[-1]["step"]
+    )
+
+
+def check_continuation(spec: Spec, inputs: Inputs) -> None:
+    """`spec` is resolved."""
+    result = _folder(spec.continue_from).result() if spec.continue_from else None
+    if result is None:
+        return
+    then, now = flat_settings(result.spec), flat_settings(spec.model_dump(mode="json"))
+    # A random base is drawn again from the seed.
+    fixed = _FIXED if spec.model.pretrained else (*_FIXED, "seed")
+    for key in sorted(then.keys() | now.keys()):
+        if key.startswith(fixed) and then.get(key) != now.get(key):
+            raise InputError(f"continue_from was trained with {key}={then.get(key)}, not {now.get(key)}. Set that.")
+    if result.environment.get("model_revision") != inputs.model.revision:
+        raise InputError(f"continue_from was trained on another model, {then.get('model.id') or then['model']}.")
+
+
+def _folder(where: str) -> CellFolder:
+    return CellFolder(Path(where).expanduser().absolute())

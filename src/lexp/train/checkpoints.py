@@ -1,0 +1,101 @@
+"""Take checkpoints from which training goes on exactly as if it had never stopped.
+
+They are taken between steps, when a step's line is written and any evaluation is done. The step's number
+then fixes the data and the rate, so Lightning's own record of its loops is left out.
+"""
+
+import random
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lexp.results import atomic
+from lexp.results.folder import CellFolder
+from lexp.spec.schema import Spec
+from lexp.train.checkpoint_files import numbered
+from lexp.train.status import CellStatus
+
+_KEPT = 2
+
+
+class Checkpoints(Callback):
+    """It must come first among the callbacks, so that no other has drawn a random number for the next step."""
+
+    def __init__(self, spec: Spec, folder: CellFolder, status: CellStatus) -> None:
+        self._spec, self._folder, self._status = spec, folder, status
+        self._saved_step, self._saved_at = 0, time.monotonic()
+        self._evaluating = False
+        self._random_state: dict[str, Any] | None = None
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._random_state is not None:
+            _set_random_state(self._random_state, pl_module.device)
+            self._random_state = None
+        every, interval = self._spec.checkpoint_every, self._spec.checkpoint_interval
+        if (every and trainer.global_step % every == 0) or (interval and time.monotonic() - self._saved_at > interval):
+            self.save(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._evaluating = True
+
+    def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.received_sigterm:  # Lightning would finish the evaluation first.
+            raise SIGTERMException
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._evaluating = False
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, SIGTERMException):
+            self.save(trainer)
+
+    def save(self, trainer: Trainer, path: Path | None = None) -> None:
+        if path is None and trainer.global_step == self._saved_step:
+            return
+        with self._status.during("saving a checkpoint"):
+            for lines in (self._folder.steps_file, self._folder.series_file):
+                if lines.exists():
+                    atomic.flush_to_disk(lines)
+            trainer.save_checkpoint(path or self._folder.checkpoints / f"step-{trainer.global_step}.ckpt")
+        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
+        for file in list(numbered(self._folder.checkpoints, "step").values())[:-_KEPT]:
+            file.unlink()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        del checkpoint["loops"]
+        checkpoint["random_state"] = self._random_state or _random_state(pl_module.device)
+        checkpoint["evaluation_due"], checkpoint["stopped_early"] = self._evaluating, trainer.should_stop
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._saved_step = step = checkpoint["global_step"]
+        self._random_state = checkpoint["random_state"]
+        steps = trainer.fit_loop.epoch_loop
+        steps.manual_optimization.optim_step_progress.total.completed = steps._batches_that_stepped = step
+        for epochs in (trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current):
+            epochs.increment_by(step // pl_module.steps.per_epoch)
+        trainer.should_stop = checkpoint["stopped_early"]
+        # The sanity check is the evaluation that comes before any step.
+        trainer.num_sanity_val_steps = trainer.num_sanity_val_steps if checkpoint["evaluation_due"] else 0
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    kind, keys, *position = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *position),
+        "torch": torch.get_rng_state(),
+        "device": None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device),
+    }
+
+
+def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if state["device"] is not None and device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(state["device"], device)

@@ -1,0 +1,58 @@
+"""Merge a cell's adapter into its base, and measure what that does to the held-out loss."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lexp.data.batches import MicroBatch
+from lexp.data.store import load_examples
+from lexp.devices.precision import DTYPES, Placement
+from lexp.methods.saved import merged, with_adapter
+from lexp.models.load import load_config, load_weights
+from lexp.ops.forward import Forward
+from lexp.results.folder import CellFolder
+from lexp.spec.inputs import ModelFiles
+from lexp.spec.schema import Spec
+
+
+@dataclass(frozen=True)
+class Merged:
+    model: Any
+    placement: Placement
+
+    def held_out_loss(self, examples_file: Path) -> float:
+        forward, total, tokens = Forward(self.model.eval(), self.placement), 0.0, 0
+        with torch.no_grad():
+            for example in load_examples(examples_file):
+                losses = forward.losses(MicroBatch.of([example])).per_token
+                total, tokens = total + float(losses.sum()), tokens + len(losses)
+        return total / tokens
+
+
+def merge_cell(cell: CellFolder, spec: Spec, base: ModelFiles, *, dequantize: bool) -> Merged:
+    """With `dequantize`, the base is quantised as in training and then expanded again."""
+    placement = Placement(
+        torch.accelerator.current_accelerator(True) or torch.device("cpu"), DTYPES[spec.precision.dtype]
+    )
+    if placement.device.type != spec.hardware.kind:
+        placement = Placement(torch.device("cpu"), placement.products)
+    folder = base.folder if spec.model.pretrained else cell.random_base
+    assert folder is not None
+    quantize = spec.quantization if dequantize else "none"
+    model = load_weights(spec.model, folder, load_config(spec.model, base), placement, trained=False, quantize=quantize)
+    if quantize != "none":
+        model = model.dequantize(dtype=placement.products)
+    adapted = with_adapter(model, cell.weights)
+    _untie_adapted_embeddings(model)
+    return Merged(merged(adapted), placement)
+
+
+def _untie_adapted_embeddings(model: Any) -> None:
+    """A change merged into one of two tied layers would change the other too."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    inner = [getattr(layer, "base_layer", layer) for layer in layers]
+    if inner != list(layers) and inner[0].weight is inner[1].weight:
+        inner[1].weight = torch.nn.Parameter(inner[1].weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = False

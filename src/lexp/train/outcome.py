@@ -1,0 +1,39 @@
+"""The status and reason for an exception that ended a cell."""
+
+import errno
+import os
+from collections.abc import Iterator
+
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lexp.devices.memory import is_out_of_memory
+from lexp.results.record import Status
+from lexp.spec.errors import InputError, UnsupportedError, one_line
+
+LESS_MEMORY = "Try a smaller batch, memory=recompute or method=qlora."
+_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+
+
+class DivergedError(Exception):
+    pass
+
+
+def classify(error: BaseException) -> tuple[Status, str]:
+    # By its words, since safetensors and torch raise their own types over the system's.
+    if full := next((words for cause in _causes(error) for words in _NO_ROOM if words in str(cause)), None):
+        return "failed", f"The disk is full ({full}). Free some space, and the same command continues."
+    if is_out_of_memory(error):
+        return "oom", f"{one_line(error, 200)} {LESS_MEMORY}"
+    if isinstance(error, DivergedError):
+        return "diverged", str(error)
+    if isinstance(error, UnsupportedError):
+        return "unsupported", str(error)
+    if isinstance(error, SIGTERMException | KeyboardInterrupt):
+        return "interrupted", "Stopped by a signal."
+    return "failed", str(error) if isinstance(error, InputError) else one_line(error)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__

@@ -1,0 +1,121 @@
+"""From paths to a training and a held-out set."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from lexp.data import tokenise
+from lexp.models.tokenizer import byte_tokenizer
+from lexp.spec.errors import InputError
+from support.corpora import corpus_of
+
+
+def write(path, numbers, more=()):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rows = [*({"prompt": f"{n}:", "completion": "ok"} for n in numbers), *more]
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def numbers(split):
+    return [int(byte_tokenizer().decode(split[n][0]).partition(":")[0]) for n in range(len(split))]
+
+
+def test_the_split_depends_on_its_seed_alone_and_loses_no_row(tmp_path):
+    rows = write(tmp_path / "rows.jsonl", range(50))
+    corpus = corpus_of(rows)
+    assert len(corpus.held_out) == 5
+    assert sorted(numbers(corpus.train) + numbers(corpus.held_out)) == list(range(50))
+    assert numbers(corpus_of(rows, train_size=3).held_out) == numbers(corpus.held_out)
+    assert numbers(corpus_of(rows, split_seed=1).held_out) != numbers(corpus.held_out)
+    assert corpus.warnings() == []
+
+
+def test_rows_that_are_cut_dropped_or_leaked_are_counted_with_their_lines(tmp_path):
+    odd = [{"prompt": "7:", "completion": "x" * 30}, {"prompt": "x" * 30, "completion": "a"}]
+    rows = write(tmp_path / "rows.jsonl", range(3), [*odd, {"prompt": "8:", "completion": " "}])
+    corpus = corpus_of(rows, eval_path=str(write(tmp_path / "held.jsonl", [9, 2, 1])), seq_len=16)
+    assert numbers(corpus.train) == [0, 1, 2, 7]
+    assert corpus.warnings() == [
+        "1 training row is cut to seq_len=16 (rows.jsonl line 4).",
+        "1 training row is dropped: no trained token within seq_len=16 (rows.jsonl line 5).",
+        "1 training row is dropped: the text or answer is empty (rows.jsonl line 6).",
+        "2 held-out rows are also in the training data, which flatters the loss "
+        "(held.jsonl line 2, held.jsonl line 3).",
+    ]
+
+
+def test_a_long_text_is_trained_whole_in_windows(tmp_path):
+    text = "".join(f"{n} " for n in range(100))
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"text": text}))
+    train = corpus_of(tmp_path / "rows.jsonl", eval_path=str(tmp_path / "rows.jsonl"), seq_len=16).train
+    windows = [train[n] for n in range(len(train))]
+    assert max(len(ids) for ids, _ in windows) == 16
+    assert byte_tokenizer().decode(np.concatenate([ids[marks] for ids, marks in windows])) == text[1:] + "<|eos|>"
+
+
+def test_a_folder_is_read_in_order_and_its_other_splits_are_not_trained_on(tmp_path):
+    for name, number in {"train-10": 10, "train-2": 2, "valid/a": 20, "test": 30, ".hidden/train": 40}.items():
+        write(tmp_path / f"{name}.jsonl", [number])
+    (tmp_path / "README.md").write_text("About")
+    (tmp_path / "notes.txt").write_text("To do")
+    corpus = corpus_of(tmp_path)
+    assert (numbers(corpus.train), numbers(corpus.held_out)) == ([2, 10], [20])
+    assert corpus.warnings() == [
+        "Left out as not data: notes.txt.",
+        "Left out of training, as a test set: test.jsonl.",
+        "Left out of training, as the held-out set: a.jsonl.",
+    ]
+    globbed = corpus_of(tmp_path / "t*.jsonl", eval_path=str(tmp_path / "test.jsonl"))
+    assert (numbers(globbed.train), numbers(globbed.held_out)) == ([2, 10], [30])
+
+
+def test_a_data_set_laid_out_as_on_the_hub_goes_through_datasets(tmp_path):
+    for name, rows in {"easy/a": range(5), "hard/a": range(10, 15), "hard/b": [20, 21]}.items():
+        write(tmp_path / f"{name}.jsonl", rows)
+    (tmp_path / "README.md").write_text(
+        "---\nconfigs:\n- {config_name: easy, data_files: easy/a.jsonl}\n- config_name: hard\n"
+        "  data_files: [{split: train, path: hard/a.jsonl}, {split: dev, path: hard/b.jsonl}]\n---\n"
+    )
+    corpus = corpus_of(tmp_path, config="hard", split="train[:3]", eval_split="dev")
+    assert (numbers(corpus.train), numbers(corpus.held_out)) == ([10, 11, 12], [20, 21])
+    with pytest.raises(InputError, match=r"data\.config or data\.split.*easy"):
+        corpus_of(tmp_path, config="medium")
+
+
+def test_the_cache_follows_content_and_is_built_once_however_many_ask(tmp_path, monkeypatch):
+    builds = []
+    monkeypatch.setattr(tokenise, "Encoder", lambda *args, real=tokenise.Encoder: builds.append(1) or real(*args))
+    corpus_of(write(tmp_path / "warm.jsonl", range(2)))
+    builds.clear()
+    copies = [write(tmp_path / f"copy{n}.jsonl", range(1000, 3000)) for n in range(4)]
+    with ThreadPoolExecutor() as pool:
+        corpora = list(pool.map(corpus_of, copies))
+    assert len(builds) == 1
+    assert isinstance(corpora[0].train[0][0], np.memmap)
+    assert len(corpus_of(write(copies[0], range(1000, 2990))).train) == 1791
+    assert len(builds) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "form"),
+    [
+        ("gsm8k/test.jsonl", 1319, "prompt and completion from 'question', 'answer'"),
+        ("alpaca-identity.json", 91, "Alpaca as chat"),
+        ("sharegpt-conversations.json", 500, "chat from 'conversations'"),
+    ],
+)
+def test_real_files(public_data, name, rows, form):
+    corpus = corpus_of(public_data / name, seq_len=4096)
+    assert len(corpus.train) + len(corpus.held_out) == rows
+    assert form in corpus.summary()
+
+
+def test_every_byte_of_real_running_text_is_used(public_data):
+    file = public_data / "tinyshakespeare.txt"
+    corpus = corpus_of(file)
+    # A passage's first token has nothing to be predicted from. The text ends with one EOS.
+    counted = sum(int(split.column("trained").sum()) + len(set(split.column("row"))) for split in corpus.splits)
+    assert counted == len(file.read_bytes()) + 1

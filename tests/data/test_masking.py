@@ -1,0 +1,189 @@
+"""Which tokens are trained."""
+
+from functools import cache
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoTokenizer
+
+from lexp.data.encode import Encoder
+from lexp.data.examples import Chat, Pair, Text
+from lexp.data.formats.row import RowError
+from lexp.data.messages import read_turns, said
+from lexp.models.tokenizer import byte_tokenizer
+from support.corpora import encoded, trained_runs
+
+EACH = "{% for m in messages %}"
+ASK = "{% endfor %}{% if add_generation_prompt %}"
+# The habits of well-known templates: each is its source, and what an answer becomes.
+TEMPLATES = {
+    "text after the stop": (EACH + "<s>{{m.role}}:{{m.content}}<end>|" + ASK + "<s>assistant:{% endif %}", "{}<end>"),
+    "trims, and has a BOS": (
+        "<bos>" + EACH + "[{{m.role}}]{{m.content | trim}}<end>" + ASK + "[assistant]{% endif %}",
+        "{}<end>",
+    ),
+    "no generation prompt": (
+        EACH
+        + "{% if m.role == 'assistant' %} {{m.content}} <|eos|>{% else %}[I]{{m.content}}[/I]{% endif %}{% endfor %}",
+        " {} <|eos|>",
+    ),
+    "EOS after the last stop": (
+        EACH + "({{m.role}}){{m.content}}<end>" + ASK + "(assistant){% else %}<|eos|>{% endif %}",
+        "{}<end>",
+    ),
+    "no system turn": (
+        EACH + "{% if m.role == 'system' %}{{ raise_exception('no system') }}{% endif %}"
+        "<s>{{m.role[0]}}:{{m.content}}<end>" + ASK + "<s>a:{% endif %}",
+        "{}<end>",
+    ),
+    "none": (None, " {}<|eos|>"),
+}
+
+
+@cache
+def tokenizer_with(template=None, adds="$A"):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<bos>", "additional_special_tokens": ["<s>", "<end>"]})
+    marks = [("<bos>", tokenizer.bos_token_id), ("<|eos|>", tokenizer.eos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single=adds, special_tokens=marks)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+@cache
+def pretrained(name):
+    return AutoTokenizer.from_pretrained(name)
+
+
+# Made of the templates' own words, to mislead a search for them.
+content = st.lists(
+    st.sampled_from(["a", "é", "😀", " ", "\n", "assistant:", "[/I]", "Assistant:", "{{x}}"]), max_size=5
+)
+lines = content.map(lambda parts: "".join(parts).strip() or "a")
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@given(st.lists(st.tuples(lines, lines), min_size=1, max_size=3), st.booleans())
+def test_exactly_the_answers_and_their_stops_are_trained(name, exchanges, has_system):
+    template, answer = TEMPLATES[name]
+    tokenizer = tokenizer_with(template, "<bos> $A")
+    turns = [said(role, text) for pair in exchanges for role, text in zip(("user", "assistant"), pair, strict=True)]
+    tokens = encoded(Chat([said("system", "Be brief")] * has_system + turns, []), tokenizer)
+    assert trained_runs(tokens, tokenizer) == [answer.format(text) for _, text in exchanges]
+    assert list(tokens[0]).count(tokenizer.bos_token_id) == (name in ("trims, and has a BOS", "none"))
+    assert ("Be brief" in tokenizer.decode(tokens[0])) == has_system
+
+
+def test_a_template_that_drops_earlier_reasoning():
+    template = (
+        EACH + "<s>{{m.role}}:{% if loop.last %}{{m.content}}{% else %}{{m.content.split('</think>')[-1]}}{% endif %}"
+        "<end>" + ASK + "<s>assistant:{% endif %}"
+    )
+    turns = [said("user", "a"), said("assistant", "<think>hm</think>b")] * 2
+    tokenizer = tokenizer_with(template)
+    assert trained_runs(encoded(Chat(turns, []), tokenizer), tokenizer) == ["b<end>", "<think>hm</think>b<end>"]
+
+
+def test_a_template_with_no_stop_token_gets_an_eos():
+    tokenizer = tokenizer_with(EACH + "{{m.role}}>{{m.content}};" + ASK + "assistant>{% endif %}")
+    tokens = encoded(Chat([said("user", "a"), said("assistant", "b")], []), tokenizer)
+    assert trained_runs(tokens, tokenizer) == ["b;<|eos|>"]
+
+
+TOOL_CHAT = Chat(
+    read_turns(
+        [
+            {"role": "user", "content": "1+2?"},
+            {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}]},
+            {"role": "tool", "content": "three"},
+            {"role": "assistant", "content": "3"},
+        ],
+        "messages",
+    ),
+    [{"name": "add"}],
+)
+
+
+def test_a_templates_own_tool_calls_are_trained_and_their_results_are_not():
+    tokenizer = tokenizer_with(
+        "{{ tools | tojson }}" + EACH + "<s>{{m.role}}:{{m.content}}{% for c in m.tool_calls or [] %}"
+        "{{c.function.name}}{{c.function.arguments | tojson}}{% endfor %}<end>" + ASK + "<s>assistant:{% endif %}"
+    )
+    tokens = encoded(TOOL_CHAT, tokenizer)
+    assert trained_runs(tokens, tokenizer) == ['add{"a": 1}<end>', "3<end>"]
+    assert tokenizer.decode(tokens[0]).startswith('[{"name": "add"}]<s>user')
+
+
+@pytest.mark.hub
+def test_smollm2s_template_which_has_no_markers_and_no_tools():
+    tokenizer = pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    turns = [said("user", "Hi"), said("assistant", "Hello there"), said("user", "Bye"), said("assistant", "Bye")]
+    tokens = encoded(Chat(turns, []), tokenizer)
+    assert list(tokens[0]) == tokenizer.apply_chat_template([turn.message for turn in turns]).input_ids
+    assert trained_runs(tokens, tokenizer) == ["Hello there<|im_end|>", "Bye<|im_end|>"]
+
+    encoder = Encoder(tokenizer)
+    (tokens,) = encoder.encode([encoder.render(TOOL_CHAT)])
+    call = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call><|im_end|>'
+    assert trained_runs(tokens, tokenizer) == [call, "3<|im_end|>"]
+    assert len(encoder.notes) == 2
+
+
+def test_a_templates_refusal_is_passed_on():
+    with pytest.raises(RowError, match="roles must alternate"):
+        encoded(Chat([said("assistant", "a")], []), tokenizer_with("{{ raise_exception('roles must alternate') }}"))
+
+
+@pytest.mark.parametrize("adds", ["$A", "<bos> $A", "<bos> $A <|eos|>"])
+@pytest.mark.parametrize("pair", [Pair("Q", "A"), Pair("<bos>Q", "A<|eos|>")])
+def test_one_bos_at_most_and_one_eos(adds, pair):
+    tokenizer = tokenizer_with(None, adds)
+    tokens = encoded(pair, tokenizer)
+    assert tokenizer.decode(tokens[0]) == "<bos>" * ("<bos>" in adds + pair.prompt) + "QA<|eos|>"
+    assert trained_runs(tokens, tokenizer) == ["A<|eos|>"]
+
+
+def test_text_and_train_on_prompt_train_everything():
+    tokenizer = tokenizer_with()
+    assert trained_runs(encoded(Text("abc"), tokenizer), tokenizer) == ["abc<|eos|>"]
+    assert trained_runs(encoded(Text("abc", ends=False), tokenizer), tokenizer) == ["abc"]
+    assert trained_runs(encoded(Pair("a", "b"), tokenizer, train_on_prompt=True), tokenizer) == ["ab<|eos|>"]
+
+
+class WithoutOffsets:
+    is_fast = False
+
+    def __init__(self, tokenizer):
+        self._tokenizer = tokenizer
+
+    def __getattr__(self, name):
+        return getattr(self._tokenizer, name)
+
+    def __call__(self, *args, **kwargs):
+        assert not kwargs.get("return_offsets_mapping")
+        return self._tokenizer(*args, **kwargs)
+
+
+prose = st.lists(st.sampled_from(["the", " ", "re", "fore", ":", "\n", "42", "é"]), max_size=6).map("".join)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
+@given(prose, prose.filter(str.strip))
+def test_the_seam_is_tokenised_as_at_inference_and_no_answer_goes_untrained(name, prompt, completion):
+    tokenizer = pretrained(name)
+    ids, trained = tokens = encoded(Pair(prompt, completion), tokenizer)
+    assert list(ids) == [*tokenizer(prompt + completion).input_ids, tokenizer.eos_token_id]
+    (run,) = trained_runs(tokens, tokenizer)
+    assert run.endswith(completion + tokenizer.eos_token)
+    assert len(tokenizer.decode(ids[trained][1:]).lstrip("\ufffd")) < len(completion + tokenizer.eos_token)
+    slow = encoded(Pair(prompt, completion), WithoutOffsets(tokenizer))
+    assert list(slow[0]) == list(ids)
+    assert slow[1][trained].all()
+
+
+def test_half_a_character_is_refused():
+    with pytest.raises(RowError, match="half of a character"):
+        encoded(Pair("a", "\ud83d"), tokenizer_with())

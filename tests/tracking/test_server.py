@@ -1,0 +1,55 @@
+"""Against a real MLflow server on loopback, which comes and goes."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from support.project import wait_until
+
+pytestmark = pytest.mark.slow
+
+
+@contextmanager
+def serving(port):
+    command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
+    options = {"env": os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}, "stderr": subprocess.DEVNULL}
+    server = subprocess.Popen([*command, "--backend-store-uri=sqlite:///mlflow.db"], start_new_session=True, **options)
+
+    def answers():
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    try:
+        wait_until(answers)
+        yield
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def test_training_goes_on_without_the_server_and_is_delivered_later(project, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://127.0.0.1:{port}")
+    assert "MLflow lacks 1 of the results" in project.succeed("model=tiny steps=3 seed=0").out
+    assert project.cell().result["mlflow_run_id"] is None
+    assert project.lexp("sync").status == 1
+
+    with serving(port):
+        sweep = project.spawn("model=tiny steps=600 seed=1")
+        wait_until(lambda: len([run for run in project.runs(uri=uri) if "step/loss" in run.data.metrics]) == 2)
+    output, _ = sweep.communicate()
+    assert sweep.returncode == 0
+    assert "MLflow lacks 1 of the results" in output
+
+    with serving(port):
+        project.succeed("sync")
+        assert [run.info.status for run in project.runs(uri=uri)] == ["FINISHED"] * 2
+        for cell in project.cells():
+            history = project.mlflow(uri).get_metric_history(cell.result["mlflow_run_id"], "step/loss")
+            assert sorted(point.step for point in history) == cell.series("step")

@@ -1,0 +1,171 @@
+"""However a cell is stopped, the same command gives the losses of an unbroken run."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support.faults import fault
+
+# Three steps to an epoch, the last of them short.
+RUN = (
+    "model=tiny data.train_size=10 data.eval_size=4 steps=8 batch=2 eval_every=2 lr=3e-3 "
+    "lora.dropout=0.2 model.config.attention_dropout=0.2"
+)
+
+
+def faulty(kind, settings=""):
+    return f"{RUN} {settings} {fault(kind, armed_by='armed')}"
+
+
+def stop_at(project, step, command):
+    project.with_faults().write("armed", str(step))
+    assert project.lexp(command).status == 1
+    return project.cell()
+
+
+def assert_as_unbroken(project, command):
+    project.succeed(f"{command} output_dir=unbroken name=unbroken")
+    resumed, unbroken = project.cell(), project.cell(output_dir="unbroken")
+    for key in ("step", "epoch", "loss", "lr", "grad_norm", "tokens"):
+        assert resumed.series(key) == unbroken.series(key)
+    assert resumed.lines("series.jsonl") == unbroken.lines("series.jsonl")
+    for key in ("train_loss", "eval_loss_before", "eval_loss", "total_flops", "memory_peak_bytes"):
+        assert resumed.metrics[key] == pytest.approx(unbroken.metrics[key], rel=0.02 * key.startswith("memory"))
+    (run,) = project.runs()
+    history = sorted((p.step, p.value) for p in project.mlflow().get_metric_history(run.info.run_id, "step/loss"))
+    assert history == list(zip(unbroken.series("step"), unbroken.series("loss"), strict=True))
+    assert run.info.status == "FINISHED"
+    assert not (resumed.path / "checkpoints").exists()
+
+
+def resumed_from(cell):
+    log = (cell.path / "cell.log").read_text()
+    return [int(part.partition(",")[0]) for part in log.split("Resuming after step ")[1:]]
+
+
+@pytest.mark.parametrize(
+    "settings", ["method=lora", "method=qlora optimizer=adamw8bit", "method=full precision=fp16_mixed"]
+)
+def test_killed_mid_epoch_and_again_at_an_epochs_end(project, settings):
+    command = faulty("kill", f"{settings} checkpoint_every=2")
+    stop_at(project, 3, command)
+    stop_at(project, 8, command)
+    assert "resuming" in project.succeed(command).err
+    assert resumed_from(project.cell()) == [2, 6]
+    assert_as_unbroken(project, command)
+
+
+def test_sigterm_saves_that_very_step_even_before_its_evaluation_or_at_the_end(project):
+    command = faulty("terminate")
+    for step in (3, 4, 8):
+        assert stop_at(project, step, command).result["status"] == "interrupted"
+    project.succeed(command)
+    assert resumed_from(project.cell()) == [3, 4, 8]
+    assert_as_unbroken(project, command)
+
+
+def test_a_timer_takes_checkpoints_that_are_small_and_plain(project):
+    cell = stop_at(project, 5, faulty("kill", "method=qlora checkpoint_interval=0.001"))
+    files = sorted((cell.path / "checkpoints").iterdir())
+    assert [file.name for file in files] == ["step-3.ckpt", "step-4.ckpt"]
+    weights = torch.load(files[-1], weights_only=True)["state_dict"]
+    assert all("lora_" in name for name in weights)
+    assert sum(tensor.numel() for tensor in weights.values()) == cell.metrics["trainable_params"]
+
+
+def flip_a_byte(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
+class Runs:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize(
+    "damage", [flip_a_byte, lambda file: os.truncate(file, 1000), lambda file: torch.save({"x": Runs()}, file)]
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(project, damage):
+    command = faulty("kill", "checkpoint_every=2")
+    damage(stop_at(project, 6, command).path / "checkpoints" / "step-4.ckpt")
+    assert "The checkpoint of step 4 was damaged" in project.succeed(command).out
+    assert resumed_from(project.cell()) == [2]
+    assert not (project.path / "ran").exists()
+    assert_as_unbroken(project, command)
+
+
+def test_early_stopping_and_the_best_weights_survive_a_kill(project):
+    project.write("held.jsonl", '{"q": "How many now?\\n", "a": "1 + 2 = 3\\nXYZ xyz QRS qrs !?"}')
+    settings = "method=full data.eval_path=held.jsonl steps=60 lr=0.01 early_stopping=2 keep_best=true"
+    command = faulty("kill", f"{settings} checkpoint_every=1")
+    project.with_faults().succeed(f"{command} output_dir=unbroken name=unbroken")
+    unbroken = project.cell(output_dir="unbroken")
+    losses = [line["eval/loss"] for line in unbroken.lines("series.jsonl")][1:]
+    assert unbroken.metrics["eval_loss"] == min(losses) == losses[-3]
+    assert len(unbroken.lines()) < 60
+    assert "Stopped early" in unbroken.result["notes"][-2]
+
+    stop_at(project, len(unbroken.lines()) - 1, command)
+    project.succeed(command)
+    assert_as_unbroken(project, command)
+    project.succeed(f"model.id={project.cell().path} steps=1 data.eval_path=held.jsonl output_dir=again")
+    assert project.cell(output_dir="again").metrics["eval_loss_before"] == pytest.approx(min(losses), abs=1e-5)
+
+
+def test_a_kept_checkpoint_trains_further_as_one_longer_run_would(project):
+    run = f"{RUN} schedule=constant warmup=0"
+    project.succeed(f"{run} steps=4 output_dir=first")
+    assert "kept no checkpoint" in project.refuse(f"{run} continue_from={project.cell(output_dir='first').path}")
+    project.succeed(f"{run} steps=4 output_dir=first keep_checkpoints=true")
+    first = project.cell("keep_checkpoints=true", output_dir="first")
+    assert "lora.rank=16, not 4" in project.refuse(f"{run} continue_from={first.path} lora.rank=4")
+    assert "has had 4 steps" in project.refuse(f"{run} continue_from={first.path} steps=4")
+
+    project.succeed(f"{run} continue_from={first.path}")
+    project.succeed(f"{run} output_dir=whole")
+    assert project.cell().series("step") == [5, 6, 7, 8]
+    assert project.cell().series("loss") == project.cell(output_dir="whole").series("loss")[4:]
+    assert project.cell().metrics["eval_loss_before"] == first.metrics["eval_loss"]
+
+
+@pytest.mark.slow
+def test_ctrl_c_and_then_a_killed_sweep(project):
+    command = f"{RUN} steps=300 eval_every=100"
+    for number, settings, steps in ((signal.SIGINT, "", 10), (signal.SIGKILL, "checkpoint_every=1", 150)):
+        sweep = project.spawn(f"{command} {settings}")
+        project.wait_for_steps(steps)
+        os.killpg(sweep.pid, number)
+        sweep.communicate(timeout=60)
+        if number == signal.SIGINT:
+            interrupted_at = len(project.cell().lines())
+    project.succeed(command)
+    assert resumed_from(project.cell())[0] == interrupted_at
+    assert resumed_from(project.cell())[1] >= 148
+    assert_as_unbroken(project, command)
+
+
+@pytest.mark.slow
+def test_a_full_disk_fails_the_cell_and_harms_no_earlier_result(project):
+    sweep = f"{sys.executable} -m lexp -m model=tiny steps=4 method=full model.architecture.vocab_size=258,30000"
+    script = f"mount -t tmpfs -o size=4m none small && {{ {sweep} output_dir=small; cp -r small multirun; }}"
+    (project.path / "small").mkdir()
+    own_mounts = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*own_mounts, "mount", "-t", "tmpfs", "none", "small"]).returncode:
+        pytest.skip("needs a mount namespace")
+    ran = subprocess.run([*own_mounts, "sh", "-c", script], capture_output=True, text=True)
+
+    assert "The disk may be too small" in ran.stderr
+    fitting, large = (project.cell(f"model.architecture.vocab_size={size}") for size in (258, 30000))
+    assert fitting.result["status"] == "ok"
+    assert json.loads((fitting.path / "weights" / "config.json").read_text())["vocab_size"] == 258
+    assert large.result["status"] == "failed"
+    assert large.result["error"].startswith("The disk is full")
+    assert not list(large.path.glob("*weights*"))
