@@ -1,5 +1,5 @@
-# Grade-school word problems (Cobbe et al., 2021). Its test split stays unseen.
+# Grade-school word problems (Cobbe et al., 2021). scorer=none skips the test set.
 path: openai/gsm8k
 config: main
-template: "Question: {question}\nAnswer: "
-completion: answer
+test_split: test
+template: "Question: {prompt}\nAnswer: "

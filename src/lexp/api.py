@@ -23,6 +23,7 @@ def run(*overrides: str | Sequence[str]) -> "DataFrame":
     from lexp.cli.launch import launch
     from lexp.sweep.display import Display
     from lexp.sweep.runner import Sweep
+    from lexp.sweep.summary import compare, leave_report
     from lexp.sweep.workers import Workers
 
     words = [word for given in overrides for word in ([given] if isinstance(given, str) else given)]
@@ -34,6 +35,8 @@ def run(*overrides: str | Sequence[str]) -> "DataFrame":
         display,
     ):
         launch(composer, sweep)
+        if len(sweep.outcomes) > 1:
+            display.say(f"The report is {leave_report(compare(sweep.outcomes), sweep.forwarder)}")
     return _frame(outcome.folder for outcome in sweep.outcomes)
 
 
@@ -58,7 +61,8 @@ def _frame(cells: Iterable["CellFolder"]) -> "DataFrame":
     from lexp.results.metrics import METRICS
     from lexp.spec.flat import flat_settings
 
-    rows, settings = [], {}
+    rows = []
+    settings: dict[str, object] = {}
     about = ["overrides", "notes", "mlflow_run_id"]
     for cell in cells:
         if (result := cell.result()) is not None:

@@ -27,4 +27,4 @@ def test_problems_are_distinct_and_their_working_is_right():
 def test_the_held_out_rows_do_not_depend_on_the_training_size():
     small, large = (find_data(asked(f"data.train_size={size}").data) for size in (5, 50))
     assert small.held_out[0].digest == large.held_out[0].digest
-    assert small[0][0].digest != large[0][0].digest
+    assert small.train[0].digest != large.train[0].digest

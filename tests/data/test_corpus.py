@@ -42,9 +42,24 @@ def test_rows_that_are_cut_dropped_or_leaked_are_counted_with_their_lines(tmp_pa
         "1 training row is cut to seq_len=16 (rows.jsonl line 4).",
         "1 training row is dropped: no trained token within seq_len=16 (rows.jsonl line 5).",
         "1 training row is dropped: the text or answer is empty (rows.jsonl line 6).",
-        "2 held-out rows are also in the training data, which flatters the loss "
+        "2 held-out rows are also in the training data, which flatters the scores "
         "(held.jsonl line 2, held.jsonl line 3).",
     ]
+
+
+def test_train_on_prompt_trains_everything_and_a_question_stays_whole(tmp_path):
+    rows = write(tmp_path / "rows.jsonl", [], [{"prompt": "ab:", "completion": "0123456789"}])
+    train, decode = corpus_of(rows, eval_path=str(rows), train_on_prompt=True, seq_len=6).train, byte_tokenizer().decode
+    ids, trained = train[0]
+    assert decode(ids[trained]) == "b:012"
+    assert list(map(decode, train.store.question(0))) == ["ab:", "0123456789<|eos|>"]
+
+
+def test_the_training_size_counts_rows_that_pass_the_length_filter(tmp_path):
+    rows = write(tmp_path / "rows.jsonl", [1, 1000, 2, 2000, 3, 3000])
+    corpus = corpus_of(rows, eval_path=str(write(tmp_path / "held.jsonl", [9000])), max_characters=5, train_size=2)
+    assert (numbers(corpus.train), numbers(corpus.held_out)) == ([1, 2], [9000])
+    assert corpus.warnings() == ["1 training row is dropped: over data.max_characters=5 (rows.jsonl line 2)."]
 
 
 def test_a_long_text_is_trained_whole_in_windows(tmp_path):

@@ -145,11 +145,10 @@ def test_one_bos_at_most_and_one_eos(adds, pair):
     assert trained_runs(tokens, tokenizer) == ["A<|eos|>"]
 
 
-def test_text_and_train_on_prompt_train_everything():
+def test_all_of_a_text_is_trained():
     tokenizer = tokenizer_with()
     assert trained_runs(encoded(Text("abc"), tokenizer), tokenizer) == ["abc<|eos|>"]
     assert trained_runs(encoded(Text("abc", ends=False), tokenizer), tokenizer) == ["abc"]
-    assert trained_runs(encoded(Pair("a", "b"), tokenizer, train_on_prompt=True), tokenizer) == ["ab<|eos|>"]
 
 
 class WithoutOffsets:

@@ -34,8 +34,8 @@ def corpus_of(path, **data):
     return load_corpus(spec, Inputs(model=ModelFiles(), **dict(find_data(spec.data))), byte_tokenizer)
 
 
-def encoded(example, tokenizer, **options):
-    encoder = Encoder(tokenizer, **options)
+def encoded(example, tokenizer):
+    encoder = Encoder(tokenizer)
     return encoder.encode([encoder.render(example)])[0]
 
 

@@ -12,7 +12,10 @@ from typing import Any
 from torch import nn
 
 from lexp.callbacks.workload import Workload
-from lexp.models.structure import find_head, find_transformer, logical_size
+from lexp.models.structure import find_head, find_transformer, learned_prompt, logical_size
+
+# These hold tables, or make weights that all tokens then share.
+_NOT_PER_TOKEN = ("lora_embedding", "prompt_encoder", "vblora_")
 
 
 class FlopCount:
@@ -24,27 +27,37 @@ class FlopCount:
         self._body_weights, self._body_per_token = _matrix_costs(body, config)
         _, self._head_per_row = _matrix_costs([("", module) for module in in_head], config)
         self._attention_width, self._windows = _attention_layers(config)
+        self._prompt = learned_prompt(model)
         self._recomputes = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
 
     def model(self, work: Workload) -> int:
-        """What the step needs, however it is computed."""
-        body = self._body_per_token * sum(work.lengths)
-        return round(body + 3 * self._attention_forward(work.lengths) + self._head_per_row * work.trained_tokens)
+        """What the step needs, however it is computed. A learned prompt is needed once."""
+        return round(self._training(work.lengths, 1) + self._head_per_row * work.trained_tokens)
 
     def hardware(self, work: Workload) -> int:
-        """That, with padding, untrained rows of the head, and recomputed blocks."""
+        """That, with padding, untrained rows of the head, repeats of the prompt, and recomputed blocks."""
         lengths = work.computed_lengths or work.lengths
-        flops = self.model(Workload(lengths, work.head_rows or work.trained_tokens))
-        again = 2 * self._body_weights * sum(lengths) + self._attention_forward(lengths)
-        return round(flops + again) if self._recomputes else flops
+        prompts = work.prompt_passes or len(lengths)
+        flops = self._training(lengths, prompts) + self._head_per_row * (work.head_rows or work.trained_tokens)
+        tokens = sum(lengths) + prompts * self._prompt.embedded
+        again = 2 * self._body_weights * tokens + self._attention_forward(lengths, prompts)
+        return round(flops + again if self._recomputes else flops)
 
-    def _attention_forward(self, lengths: list[int]) -> float:
+    def _training(self, lengths: list[int], prompts: int) -> float:
+        tokens = sum(lengths) + prompts * self._prompt.embedded
+        return self._body_per_token * tokens + 3 * self._attention_forward(lengths, prompts)
+
+    def _attention_forward(self, lengths: list[int], prompts: int) -> float:
         """Two products over the causal half of each example's scores, or over a window's band."""
-        pairs = 0.0
+
+        def band(length: int, window: int) -> float:
+            reach = min(window or length, length)
+            return reach * length - reach * reach / 2
+
+        pairs, prompt = 0.0, self._prompt
         for window, layers in self._windows.items():
-            for length in lengths:
-                reach = min(window or length, length)
-                pairs += layers * (reach * length - reach * reach / 2)
+            own = sum(band(prompt.length + length, window) - band(prompt.length, window) for length in lengths)
+            pairs += layers * (own + prompts * band(prompt.embedded, window))
         return 4 * self._attention_width * pairs
 
 
@@ -52,10 +65,10 @@ def _matrix_costs(modules: Iterable[tuple[str, nn.Module]], config: Any) -> tupl
     """The weights that a token meets, and the FLOPs of training on it."""
     weights = flops = 0.0
     for name, module in modules:
-        if isinstance(module, nn.Embedding) or "lora_embedding" in name:
+        if isinstance(module, nn.Embedding) or any(part in name for part in _NOT_PER_TOKEN):
             continue
-        for parameter in module.parameters(recurse=False):
-            if parameter.ndim >= 2:
+        for own_name, parameter in module.named_parameters(recurse=False):
+            if parameter.ndim >= 2 and own_name != "adaption_prompt":
                 used = logical_size(parameter) * (_routed_share(config) if ".experts" in name else 1)
                 weights += used
                 flops += used * (6 if parameter.requires_grad else 4)

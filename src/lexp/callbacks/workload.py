@@ -20,6 +20,8 @@ class Workload:
     """Each example's length with its padding, if there is any."""
     head_rows: int | None = None
     """Positions that the head computes, if that is more than the trained ones."""
+    prompt_passes: int | None = None
+    """How often a learned prompt is computed, if not once for each example."""
 
 
 def workload_of(module: Any, batch: Any) -> Workload:

@@ -24,7 +24,7 @@ def invocation() -> str:
     return f"{shlex.quote(_short(python))} -m lexp"
 
 
-def next_steps(sweep: Sweep, arguments: Sequence[str]) -> list[str]:
+def next_steps(sweep: Sweep, arguments: Sequence[str], report: Path | None) -> list[str]:
     lines = []
     data = [outcome.cell.spec.data for outcome in sweep.outcomes]
     if all(each.generator and (each.train_size or _FIRST_LOOK_BELOW_ROWS) < _FIRST_LOOK_BELOW_ROWS for each in data):
@@ -36,6 +36,7 @@ def next_steps(sweep: Sweep, arguments: Sequence[str]) -> list[str]:
         ]
     folders = [outcome.folder.path for outcome in sweep.outcomes]
     lines.append(f"Results are in {_short(Path(os.path.commonpath(folders)))}")
+    lines += [f"The report is {_short(report)}"] if report else []
     return [*lines, mlflow_advice(sweep.forwarder)]
 
 

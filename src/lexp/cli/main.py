@@ -11,6 +11,8 @@ from lexp.spec.secrets import redact
 
 SUBCOMMANDS = {
     "preview": "show examples as tokenised, and which tokens are trained",
+    "report": "write one HTML page that compares results",
+    "export": "write the comparison table as CSV or Markdown",
     "merge": "write a standalone model from a cell's adapter",
     "sync": "deliver to MLflow whatever results it lacks",
     "ui": "open MLflow's UI on this folder's runs",

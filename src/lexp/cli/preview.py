@@ -58,7 +58,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _load(spec: Spec) -> tuple[Corpus, Any]:
-    data = find_data(spec.data)
+    data = find_data(spec.data, with_test=spec.generates)
     glance_at(data, spec)
     files = fetch_model(spec.model.model_copy(update={"pretrained": False}))  # No weights are needed.
     from lexp.models.tokenizer import load_tokenizer

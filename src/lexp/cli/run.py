@@ -19,7 +19,6 @@ from lexp.spec.errors import InputError
 from lexp.spec.secrets import redact_settings
 from lexp.sweep.display import Display
 from lexp.sweep.runner import Sweep
-from lexp.sweep.table import print_table
 from lexp.sweep.workers import Workers
 
 
@@ -33,10 +32,10 @@ def main(arguments: list[str], workers: Workers | None = None) -> int:
             _print_configs(composer)
             return 0
         with nullcontext(workers) if workers else Workers() as running:
-            return _run(composer, running, arguments)
+            return _run(composer, running, arguments, options.multirun)
 
 
-def _run(composer: Composer, workers: Workers, arguments: list[str]) -> int:
+def _run(composer: Composer, workers: Workers, arguments: list[str], is_sweep: bool) -> int:
     display = Display(Console(stderr=True))
     with Sweep(workers, display) as sweep:
         try:
@@ -44,10 +43,23 @@ def _run(composer: Composer, workers: Workers, arguments: list[str]) -> int:
                 launch(composer, sweep)
         finally:
             if sweep.outcomes:
-                print_table(sweep.outcomes, Console())
-                print("", *next_steps(sweep, arguments), sep="\n")
+                _conclude(sweep, arguments, is_sweep)
     statuses = {outcome.result.status for outcome in sweep.outcomes}
     return 0 if "ok" in statuses and "failed" not in statuses else 1
+
+
+def _conclude(sweep: Sweep, arguments: list[str], is_sweep: bool) -> None:
+    # Imported late, since SciPy would slow every mistake's message.
+    from lexp.report.terminal import print_table
+    from lexp.sweep.summary import compare, leave_report
+
+    comparison, report = compare(sweep.outcomes), None
+    print_table(comparison, Console())
+    try:
+        report = leave_report(comparison, sweep.forwarder) if is_sweep or len(sweep.outcomes) > 1 else None
+    except OSError as error:
+        print(f"The report could not be written ({error.strerror}); lexp report makes it later.")
+    print("", *next_steps(sweep, arguments, report), sep="\n")
 
 
 def _print_configs(composer: Composer) -> None:

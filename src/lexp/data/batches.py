@@ -66,6 +66,12 @@ class Steps:
     def __len__(self) -> int:
         return self.per_epoch
 
+    @property
+    def budget(self) -> int:
+        """How many examples the whole run trains on."""
+        epochs, steps = divmod(self.total, self.per_epoch)
+        return epochs * len(self._split) + steps * self._spec.global_batch
+
     def __iter__(self) -> Iterator[Step]:
         epoch, first = divmod(self.steps_done(), self.per_epoch)
         order = self._order(epoch)

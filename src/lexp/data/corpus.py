@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from lexp.data.store import Tokens, TokenStore
 from lexp.data.tokenise import tokenised
 from lexp.spec.errors import InputError
+from lexp.spec.groups import DataSpec
 from lexp.spec.inputs import DataFile, Inputs
 from lexp.spec.schema import Spec
 
@@ -24,9 +25,23 @@ Positions = NDArray[np.intp]
 class Split:
     """Some of a store's rows. Examples with no trained token are counted and left out."""
 
-    def __init__(self, name: str, store: TokenStore, files: Sequence[DataFile], rows: Positions) -> None:
-        self.name, self.store, self.files = name, store, files
-        chosen = np.flatnonzero(np.isin(store.index["row"], rows))
+    def __init__(
+        self,
+        name: str,
+        store: TokenStore,
+        files: Sequence[DataFile],
+        rows: Positions,
+        size: int | None = None,
+        max_characters: int | None = None,
+    ) -> None:
+        """The first `size` of `rows`, not counting those that are empty or longer than `max_characters`."""
+        self.name, self.store, self.files, self._max_characters = name, store, files, max_characters
+        row, fits = store.index["row"], store.index["characters"] <= (max_characters or np.inf)
+        chosen = np.flatnonzero(np.isin(row, rows))
+        counted = np.unique(row[chosen[fits[chosen] & (store.index["uncut_trained"][chosen] > 0)]])
+        if size is not None and size < len(counted):
+            chosen = chosen[row[chosen] <= counted[size - 1]]
+        self._filtered, chosen = chosen[~fits[chosen]], chosen[fits[chosen]]
         has_trained = store.index["trained"][chosen] > 0
         self.usable, self._dropped = chosen[has_trained], chosen[~has_trained]
 
@@ -65,6 +80,7 @@ class Split:
             *self.about(cut, f"cut to seq_len={seq_len}", named),
             *self.about(self._dropped[too_long], f"dropped: no trained token within seq_len={seq_len}", named),
             *self.about(self._dropped[~too_long], "dropped: the text or answer is empty", named),
+            *self.about(self._filtered, f"dropped: over data.max_characters={self._max_characters}", named),
         ]
 
 
@@ -72,12 +88,14 @@ class Split:
 class Corpus:
     train: Split
     held_out: Split
+    test: Split | None
+    unrelated: Split | None
     seq_len: int
     source_notes: list[str]
 
     @property
-    def splits(self) -> tuple[Split, Split]:
-        return self.train, self.held_out
+    def splits(self) -> list[Split]:
+        return [split for split in (self.train, self.held_out, self.test, self.unrelated) if split is not None]
 
     @property
     def longest(self) -> int:
@@ -100,24 +118,29 @@ class Corpus:
             for note, (first, *others) in about_files.items():
                 found.append(f"{first} {note}" + (f", as for {len(others)} more." if others else "."))
             found += split.store.facts.notes + split.losses(self.seq_len, named)
-        found += self.held_out.about(self._leaked(), "also in the training data, which flatters the loss", named)
+        for split in self.splits[1:]:
+            found += split.about(self._leaked(split), "also in the training data, which flatters the scores", named)
         return list(dict.fromkeys(found))
 
-    def _leaked(self) -> Positions:
-        rows = self.held_out.column("row")
-        seen = np.isin(self.held_out.column("fingerprint"), self.train.column("fingerprint"))
+    def _leaked(self, split: Split) -> Positions:
+        rows = split.column("row")
+        seen = np.isin(split.column("fingerprint"), self.train.column("fingerprint"))
         # The last window of a long text may be a few common tokens, so the whole row has to match.
         whole = ~np.isin(rows, rows[~seen])
-        return self.held_out.usable[whole][np.unique(rows[whole], return_index=True)[1]]
+        return split.usable[whole][np.unique(rows[whole], return_index=True)[1]]
 
 
 def load_corpus(spec: Spec, inputs: Inputs, load_tokenizer: Callable[[], Any]) -> Corpus:
     data, tokenizer = spec.data, cache(load_tokenizer)
+
+    def of_own_files(name: str, files: list[DataFile], size: int | None, read_as: Spec = spec) -> Split:
+        other = tokenised(files, read_as, inputs.model, tokenizer)
+        return Split(name, other, files, _rows(other), size)
+
     store = tokenised(inputs.train, spec, inputs.model, tokenizer)
     rows = _rows(store)
     if inputs.held_out:
-        other = tokenised(inputs.held_out, spec, inputs.model, tokenizer)
-        held_out = Split("held-out", other, inputs.held_out, _rows(other)[: data.eval_size])
+        held_out = of_own_files("held-out", inputs.held_out, data.eval_size)
     else:
         size = data.eval_size or min(max(1, len(rows) // 10), _MOST_HELD_OUT_BY_DEFAULT)
         if size >= len(rows):
@@ -132,9 +155,13 @@ def load_corpus(spec: Spec, inputs: Inputs, load_tokenizer: Callable[[], Any]) -
         held_out = Split("held-out", store, inputs.train, drawn[usable][:size])
         rows = np.delete(rows, drawn[usable][:size])
 
-    train = Split("training", store, inputs.train, rows[: data.train_size])
-    corpus = Corpus(train, held_out, spec.seq_len, inputs.notes)
-    for split in (train, held_out):
+    train = Split("training", store, inputs.train, rows, data.train_size, data.max_characters)
+    test = of_own_files("test", inputs.test, data.test_size) if inputs.test else None
+    # The training data's columns and template say nothing about this text.
+    plainly = spec.model_copy(update={"data": DataSpec(path="", train_on_prompt=True)})
+    unrelated = of_own_files("unrelated", inputs.unrelated, data.forgetting_size, plainly) if inputs.unrelated else None
+    corpus = Corpus(train, held_out, test, unrelated, spec.seq_len, inputs.notes)
+    for split in corpus.splits:
         if not len(split):
             reasons = " ".join(split.losses(spec.seq_len, _PLACES_NAMED))
             remedy = " Raise seq_len." if "seq_len" in reasons else ""

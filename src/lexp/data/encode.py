@@ -26,9 +26,9 @@ class Rendered(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, train_on_prompt: bool = False) -> None:
+    def __init__(self, tokenizer: Any) -> None:
         self.notes: set[str] = set()
-        self._tokenizer, self._train_on_prompt = tokenizer, train_on_prompt
+        self._tokenizer = tokenizer
         self._before = added_before(tokenizer)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
 
@@ -66,7 +66,7 @@ class Encoder:
         before = self._before if example.add_bos and ids[: len(self._before)] != self._before else []
         after = [self._eos] if example.add_eos and ids[-1:] != [self._eos] else []
         tokens = np.array([*before, *ids, *after], dtype=np.uint32)
-        trained = np.full(len(tokens), self._train_on_prompt and bool(example.spans))
+        trained = np.zeros(len(tokens), dtype=np.bool_)
         for start, end in example.spans:
             # A token that straddles the seam holds part of the answer, so it is trained.
             if offsets is None:

@@ -5,19 +5,18 @@ from pathlib import Path
 
 from lexp.data.cache import cached
 from lexp.spec.errors import InputError, one_line
-from lexp.spec.groups import DataSpec
 
 _ADVICE = "Check the name; if it is private or gated, accept its terms and log in with `hf auth login`."
 
 
-def fetch_split(setting: str, repo: str, data: DataSpec, split: str) -> Path:
+def fetch_split(setting: str, repo: str, config: str | None, split: str, revision: str | None) -> Path:
     import datasets
     from pyarrow import parquet
 
     for noisy in ("datasets", "huggingface_hub"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
     try:
-        rows = datasets.load_dataset(repo, data.config, split=split, revision=data.revision)
+        rows = datasets.load_dataset(repo, config, split=split, revision=revision)
     except datasets.exceptions.DatasetNotFoundError as error:
         raise InputError(f"{setting} is no file or folder here, and the hub does not offer it. {_ADVICE}") from error
     except ValueError as error:

@@ -23,31 +23,45 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _GLANCE_ROWS, _GLANCE_BELOW_BYTES = 2000, 64 * 2**20
 
 
-def find_data(data: DataSpec) -> DataFiles:
+def find_data(data: DataSpec, with_test: bool = True) -> DataFiles:
     notes: list[str] = []
     if data.path is None:
-        train, held_out = _generate(data)
-    elif _is_repository(data.path, data):
-        train, held_out = [fetch_split(f"data.path={data.path}", data.path, data, data.split or "train")], []
-        if data.eval_split and not data.eval_path:
-            held_out = [fetch_split(f"data.path={data.path}", data.path, data, data.eval_split)]
+        train, held_out, test = _generate(data)
+    elif _is_repository(data.path, data.config or data.split or data.eval_split or data.test_split):
+        train = [fetch_split(f"data.path={data.path}", data.path, data.config, data.split or "train", data.revision)]
+        held_out, test = [], []
     else:
-        train, held_out = _training_files(data.path, data, notes)
+        (train, held_out), test = _training_files(data.path, data, notes), []
 
-    if data.eval_path and _is_repository(data.eval_path, data):
-        held_out = [fetch_split(f"data.eval_path={data.eval_path}", data.eval_path, data, data.eval_split or "test")]
-    elif data.eval_path:
-        held_out = _find("data.eval_path", data.eval_path, notes)
-        resolved = {file.resolve() for file in held_out}
-        if rest := [file for file in train if file.resolve() not in resolved]:
-            notes += _left_out(folders.in_order(set(train) - set(rest)), "of training, as the held-out set")
-            train = rest
-    return DataFiles(train=_pinned(train), held_out=_pinned(held_out), notes=notes)
+    held_out = _other_split("eval", data, notes) or held_out
+    test = _other_split("test", data, notes) or test if with_test else []
+    unrelated = _find("data.forgetting_path", data.forgetting_path, notes) if data.forgetting_path else []
+    elsewhere = {file.resolve() for file in (*held_out, *test, *unrelated)}
+    if rest := [file for file in train if file.resolve() not in elsewhere]:
+        notes += _left_out(folders.in_order(set(train) - set(rest)), "of training, as used for scoring")
+        train = rest
+    found = {"train": train, "held_out": held_out, "test": test, "unrelated": unrelated}
+    return DataFiles(notes=notes, **{name: _pinned(files) for name, files in found.items()})
+
+
+def _other_split(which: str, data: DataSpec, notes: list[str]) -> list[Path]:
+    """The held-out or the test files, if the settings name any."""
+    path, config, split = (getattr(data, f"{which}_{key}") for key in ("path", "config", "split"))
+    key, where = (f"data.{which}_path", path) if path else ("data.path", data.path)
+    if path and not _is_repository(path, config or split):
+        return _find(key, path, notes)
+    if not (path or split):
+        return []
+    if not where or not _is_repository(where, split or config):
+        raise InputError(f"data.{which}_split applies to a data set on the hub. For a file, set data.{which}_path.")
+    own_config, revision = (data.config, data.revision) if where == data.path else (None, None)
+    split = split or {"eval": "validation", "test": "test"}[which]
+    return [fetch_split(f"{key}={where}", where, config or own_config, split, revision)]
 
 
 def glance_at(files: DataFiles, spec: Spec) -> None:
     """Most mistakes show in the first rows, and finding them there spares the wait for a download."""
-    for group in (files.train, files.held_out):
+    for group in (files.train, files.held_out, files.test):
         if group and group[0].path.stat().st_size < _GLANCE_BELOW_BYTES:
             reading = start_reading(group[0].path, spec, is_only_file=len(group) == 1)
             sum(1 for _ in islice(read_examples(reading, spec.data), _GLANCE_ROWS))
@@ -60,18 +74,18 @@ def _pinned(paths: list[Path]) -> list[DataFile]:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
 
-def _is_repository(where: str, data: DataSpec) -> bool:
+def _is_repository(where: str, config_or_split: str | None) -> bool:
     """A hub id, or with a config or split named, a folder laid out as the hub's are."""
     path = Path(where)
     if path.exists():
-        return path.is_dir() and bool(data.config or data.split or data.eval_split)
+        return path.is_dir() and bool(config_or_split)
     return bool(_HUB_ID.fullmatch(where)) and format_suffix(path) not in SUFFIXES and not path.parent.exists()
 
 
 def _training_files(where: str, data: DataSpec, notes: list[str]) -> tuple[list[Path], list[Path]]:
     files, folder = _find("data.path", where, notes), Path(where).expanduser()
-    for key in ("config", "split", "eval_split", "revision"):
-        if getattr(data, key) and not (data.eval_path and _is_repository(data.eval_path, data)):
+    for key in ("config", "split", "revision"):
+        if getattr(data, key):
             raise InputError(f"data.{key} applies to a data set on the hub, and data.path={where} is a file.")
     if not folder.is_dir():
         return files, []
@@ -106,10 +120,11 @@ def _left_out(files: list[Path], why: str) -> list[str]:
     return [f"Left out {why}: {names}."] if files else []
 
 
-def _generate(data: DataSpec) -> tuple[list[Path], list[Path]]:
-    # Held-out rows come first, so they do not depend on how many rows train.
+def _generate(data: DataSpec) -> tuple[list[Path], list[Path], list[Path]]:
+    # Held-out and test rows come first, so they do not depend on how many rows train.
     sizes = {
         "held_out": data.eval_size or _GENERATED_SIZES["held_out"],
+        "test": 0 if data.test_path else data.test_size or 0,
         "train": data.train_size or _GENERATED_SIZES["train"],
     }
     if sum(sizes.values()) > _MOST_GENERATED:
@@ -122,4 +137,4 @@ def _generate(data: DataSpec) -> tuple[list[Path], list[Path]]:
                 file.writelines(json.dumps(row) + "\n" for row in islice(rows, size))
 
     folder = cached("generated", [file_digest(Path(arithmetic.__file__)), data.split_seed, sizes], write)
-    return [folder / "train.jsonl"], [folder / "held_out.jsonl"]
+    return [folder / "train.jsonl"], [folder / "held_out.jsonl"], [folder / "test.jsonl"] * bool(sizes["test"])

@@ -13,8 +13,11 @@ from pydantic import BaseModel
 Tokens = tuple[NDArray[Any], NDArray[np.bool_]]
 """An example's token ids, and for each whether it is trained."""
 
-_FIELDS = ("start", "length", "trained", "uncut_length", "uncut_trained", "row", "file", "line", "fingerprint")
-_PACKED = struct.Struct("<QIIIIIIIQ")
+_FIELDS = (
+    *("start", "length", "trained", "uncut_length", "uncut_trained", "answer_start", "answer_end"),
+    *("row", "file", "line", "characters", "fingerprint"),
+)
+_PACKED = struct.Struct("<Q" + "I" * (len(_FIELDS) - 2) + "Q")
 _ENTRY = np.dtype([(name, f"<{code}") for name, code in zip(_FIELDS, _PACKED.format[1:], strict=True)])
 
 
@@ -23,6 +26,7 @@ class Entry(NamedTuple):
     """Counted over all the files. A long text gives several entries of one row."""
     file: int
     line: int
+    characters: int
     tokens: Tokens
 
 
@@ -53,25 +57,34 @@ class TokenStore:
         span = slice(int(entry["start"]), int(entry["start"]) + int(entry["length"]))
         return self._tokens[span], self._trained[span]
 
+    def question(self, position: int) -> tuple[list[int], list[int]]:
+        """The tokens before an example's last answer, and that answer whole, whatever `seq_len` is."""
+        start, first, end = (int(self.index[position][name]) for name in ("start", "answer_start", "answer_end"))
+        return self._tokens[start : start + first].tolist(), self._tokens[start + first : start + end].tolist()
+
     @staticmethod
-    def write(folder: Path, entries: Iterable[Entry], seq_len: int, facts: StoreFacts) -> None:
-        """Store the entries, cut to `seq_len`, and then `facts`, which reading them may have added to."""
+    def write(folder: Path, entries: Iterable[Entry], seq_len: int, train_on_prompt: bool, facts: StoreFacts) -> None:
+        """Store the entries, and then `facts`, which reading them may have added to."""
         with (
             (folder / "index.bin").open("wb") as index_file,
             (folder / "tokens.bin").open("wb") as token_file,
             (folder / "trained.bin").open("wb") as trained_file,
         ):
             start = highest = 0
-            for *place, (uncut, marks) in entries:
-                tokens, trained = uncut[:seq_len].astype("<u4").tobytes(), marks[:seq_len].copy()
-                trained[:1] = False  # Nothing comes before the first token to predict it from.
-                fingerprint = int.from_bytes(hashlib.blake2b(tokens + trained.tobytes(), digest_size=8).digest())
-                sizes = len(trained), np.count_nonzero(trained), len(uncut), np.count_nonzero(marks[1:])
-                index_file.write(_PACKED.pack(start, *sizes, *place, fingerprint))
-                token_file.write(tokens)
-                trained_file.write(trained.tobytes())
-                start += len(trained)
-                highest = max(highest, int(uncut.max(initial=0)))
+            for *about, (ids, answers) in entries:
+                end = answers.tobytes().rfind(1) + 1
+                answer = answers.tobytes().rfind(0, 0, end) + 1, end
+                marks = np.ones_like(answers) if train_on_prompt and end else answers.copy()
+                marks[:1] = False  # Nothing comes before the first token to predict it from.
+                tokens, length = ids.astype("<u4"), min(len(ids), seq_len)
+                content = tokens[:length].tobytes() + marks[:length].tobytes()
+                fingerprint = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+                sizes = length, np.count_nonzero(marks[:length]), len(ids), np.count_nonzero(marks)
+                index_file.write(_PACKED.pack(start, *sizes, *answer, *about, fingerprint))
+                token_file.write(tokens.tobytes())
+                trained_file.write(marks.tobytes())
+                start += len(ids)
+                highest = max(highest, int(ids.max(initial=0)))
             # An empty file cannot be mapped.
             token_file.write(bytes(4))
             trained_file.write(bytes(1))

@@ -17,7 +17,7 @@ from lexp.spec.inputs import DataFile, ModelFiles
 from lexp.spec.schema import Spec
 
 # Raise this whenever the same file would give other tokens.
-_ENCODING_VERSION = 2
+_ENCODING_VERSION = 3
 _SETTINGS = {"prompt", "completion", "text", "messages", "template", "train_on_prompt"}
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 500_000
 
@@ -27,8 +27,8 @@ def tokenised(files: Sequence[DataFile], spec: Spec, model: ModelFiles, tokenize
 
     def build(folder: Path) -> None:
         facts = StoreFacts()
-        encoder = Encoder(tokenizer(), spec.data.train_on_prompt)
-        TokenStore.write(folder, _entries(files, spec, encoder, facts), spec.seq_len, facts)
+        entries = _entries(files, spec, Encoder(tokenizer()), facts)
+        TokenStore.write(folder, entries, spec.seq_len, spec.data.train_on_prompt, facts)
 
     contents = [(file.digest, format_suffix(file.path)) for file in files]
     settings = [spec.seq_len, spec.data.model_dump(include=_SETTINGS)]
@@ -42,9 +42,9 @@ def _entries(files: Sequence[DataFile], spec: Spec, encoder: Encoder, facts: Sto
         reading = start_reading(file.path, spec, is_only_file=len(files) == 1)
         for chunk in _chunks(reading, spec, encoder, facts):
             encoded = encoder.encode([rendered for _, _, rendered in chunk])
-            for (line, is_text, _), tokens, row in zip(chunk, encoded, rows, strict=False):
+            for (line, is_text, rendered), tokens, row in zip(chunk, encoded, rows, strict=False):
                 for piece in _windows(tokens, spec.seq_len) if is_text else [tokens]:
-                    yield Entry(row, number, line, piece)
+                    yield Entry(row, number, line, len(rendered.text), piece)
         facts.files.append(FileFacts(unit=reading.unit, form=reading.form, notes=reading.notes))
     facts.notes = sorted(encoder.notes)
 
@@ -54,7 +54,7 @@ def _chunks(
 ) -> Iterator[list[tuple[int, bool, Rendered]]]:
     chunk, characters = [], 0
     for line, example in read_examples(reading, spec.data):
-        if isinstance(example, Chat) and not facts.has_chat:
+        if not facts.has_chat and isinstance(example, Chat):
             facts.has_chat = True
         try:
             rendered = encoder.render(example)

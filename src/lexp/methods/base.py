@@ -1,8 +1,13 @@
 """What lexp asks of a method."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lexp.methods.saved import merged, with_adapter
 from lexp.spec.schema import Spec
 
 
@@ -12,15 +17,38 @@ class Method:
     def prepare(self, model: Any, spec: Spec) -> Any:
         """Return the model to train. What has `requires_grad` afterwards is trained and checkpointed.
 
-        Before a sweep starts, this is also tried on a model with no weights. An InputError there stops the sweep.
+        `spec.steps` is the length of the run. Before a sweep starts, this is also tried on a model with no
+        weights, where an InputError stops the sweep.
         """
         raise NotImplementedError
 
     def prepare_from(self, model: Any, adapter: Path, spec: Spec) -> Any:
         """As `prepare`, but starting from a PEFT adapter. By default that is merged into the model first."""
-        from lexp.methods.saved import merged, with_adapter
-
         return self.prepare(merged(with_adapter(model, adapter)).requires_grad_(), spec)
+
+    def optimizer(self, model: Any, spec: Spec, build: Callable[..., Optimizer]) -> Optimizer:
+        """`build(groups, lr=...)` makes the configured optimizer. The schedule scales each group's rate."""
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        # Norms and biases are the parameters with one dimension.
+        groups = [
+            {"params": [p for p in trained if p.ndim >= 2], "weight_decay": spec.weight_decay},
+            {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
+        ]
+        return build([group for group in groups if group["params"]], lr=spec.learning_rate)
+
+    def penalty(self, model: Any) -> Tensor | None:
+        """Added to each step's objective, and left out of the reported loss."""
+        return None
+
+    def after_step(self, model: Any, steps_before: int) -> None:
+        """Called after each update, while the gradients are still there."""
+
+    def state_dict(self, model: Any) -> dict[str, Any]:
+        """Whatever else resuming needs, as tensors and plain data."""
+        return {}
+
+    def load_state_dict(self, model: Any, state: dict[str, Any]) -> None:
+        pass
 
     def save(self, model: Any, folder: Path) -> None:
         model.save_pretrained(folder)

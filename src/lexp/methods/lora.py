@@ -1,58 +1,72 @@
-from pathlib import Path
+"""The LoRA family, which the `lora.*` keys shape."""
+
+from collections.abc import Callable
 from typing import Any
 
-from peft import LoraConfig, PeftConfig, get_peft_model
+from peft.optimizers import create_lorafa_optimizer, create_loraplus_optimizer
+from torch.optim import Optimizer
 
-from lexp.methods.base import Method
-from lexp.methods.saved import with_adapter
-from lexp.spec.errors import InputError, one_line
+from lexp.methods.adapter import Peft
+from lexp.methods.targets import choose_targets
+from lexp.spec.errors import InputError, UnsupportedError
 from lexp.spec.schema import Spec
 
+_OWN_KEYS = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout", "target_modules": "targets"}
 
-class Lora(Method):
-    """PEFT's LoRA, shaped by the `lora.*` keys. `options` are further arguments of its LoraConfig."""
 
-    def __init__(self, **options: Any) -> None:
-        self.options = options
+class Lora(Peft):
+    """`options` are further arguments of PEFT's LoraConfig."""
 
-    def prepare(self, model: Any, spec: Spec) -> Any:
-        lora = spec.lora
-        _check_targets(model, lora.targets)
-        config = LoraConfig(
-            task_type="CAUSAL_LM",
-            r=lora.rank,
-            lora_alpha=lora.alpha,
-            lora_dropout=lora.dropout,
-            target_modules="all-linear" if lora.targets == ["all-linear"] else lora.targets,
-            **self.options,
+    def __init__(self, peft_type: str = "LORA", **options: Any) -> None:
+        for name in options.keys() & _OWN_KEYS:
+            raise InputError(f"method.args.{name} would be overruled. Set lora.{_OWN_KEYS[name]} instead.")
+        super().__init__(peft_type, **options)
+
+    def settings(self, model: Any, spec: Spec) -> dict[str, Any]:
+        shared = {name: getattr(spec.lora, key) for name, key in _OWN_KEYS.items()}
+        return self.options | shared | {"target_modules": choose_targets(model, spec.lora.targets, "lora.targets")}
+
+    def changes_to_saved(self, spec: Spec) -> dict[str, Any]:
+        return {"lora_dropout": spec.lora.dropout}
+
+
+class LoraPlus(Lora):
+    """B learns `ratio` times as fast as A."""
+
+    def __init__(self, ratio: float, **options: Any) -> None:
+        super().__init__(**options)
+        self.ratio = ratio
+
+    def optimizer(self, model: Any, spec: Spec, build: Callable[..., Optimizer]) -> Optimizer:
+        def with_groups(groups: list[dict[str, Any]], lr: float) -> Optimizer:
+            return build([group for group in groups if group["params"]], lr=lr)
+
+        optimizer: Optimizer = create_loraplus_optimizer(
+            model,
+            with_groups,
+            lr=spec.learning_rate,
+            loraplus_lr_ratio=self.ratio,
+            loraplus_weight_decay=spec.weight_decay,
         )
-        try:
-            return _without_casts(get_peft_model(model, config), spec)
-        except ValueError as error:
-            raise InputError(f"PEFT cannot adapt this model. {one_line(error)}") from error
-
-    def prepare_from(self, model: Any, adapter: Path, spec: Spec) -> Any:
-        if (kind := PeftConfig.from_pretrained(adapter).peft_type.value) != "LORA":
-            raise InputError(f"model.adapter is of type {kind}, which method={spec.method.name} cannot train.")
-        return _without_casts(with_adapter(model, adapter, lora_dropout=spec.lora.dropout), spec)
-
-    def save(self, model: Any, folder: Path) -> None:
-        # The base's embeddings never change, and PEFT's own check for that asks the hub.
-        model.save_pretrained(folder, save_embedding_layers=False)
+        return optimizer
 
 
-def _without_casts(adapted: Any, spec: Spec) -> Any:
-    """Autocast would cast the adapters' input straight back."""
-    for module in adapted.modules():
-        if spec.precision.mixed and hasattr(module, "cast_input_dtype_enabled"):
-            module.cast_input_dtype_enabled = False
-    return adapted
+class LoraFa(Lora):
+    """A stays frozen, and PEFT's own AdamW corrects B's gradient for it."""
 
+    def _finish(self, adapted: Any, spec: Spec) -> Any:
+        if spec.optimizer.target != "torch.optim.AdamW" or spec.optimizer.args:
+            raise UnsupportedError("LoRA-FA is its own variant of AdamW. Use optimizer=adamw, with no optimizer.args.")
+        for name, parameter in adapted.named_parameters():
+            if "lora_A" in name:
+                parameter.requires_grad_(False)
+        return super()._finish(adapted, spec)
 
-def _check_targets(model: Any, targets: list[str]) -> None:
-    """PEFT ignores a misspelt target as long as another one matches."""
-    names = [name for name, module in model.named_modules() if getattr(module, "weight", None) is not None]
-    for target in targets:
-        if targets != ["all-linear"] and not any(f".{name}".endswith(f".{target}") for name in names):
-            layers = sorted({n.rpartition(".")[2] for n in names if model.get_submodule(n).weight.ndim == 2})
-            raise InputError(f"lora.targets: this model has no layer '{target}'. It has {', '.join(layers)}.")
+    def optimizer(self, model: Any, spec: Spec, build: Callable[..., Optimizer]) -> Optimizer:
+        optimizer: Optimizer = create_lorafa_optimizer(model, lr=spec.learning_rate, weight_decay=spec.weight_decay)
+        # PEFT lists the frozen base too, which would then be checkpointed.
+        for group in optimizer.param_groups:
+            kept = [n for n, name in enumerate(group["names"]) if "lora" in name or group["params"][n].requires_grad]
+            for key in ("params", "names", "scaling_factors"):
+                group[key] = [group[key][n] for n in kept]
+        return optimizer

@@ -1,6 +1,6 @@
 """Find a model's parts and count its parameters."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -16,6 +16,29 @@ def find_head(module: nn.Module) -> nn.Module | None:
     transformer = find_transformer(module)
     head: nn.Module | None = transformer.get_output_embeddings() if transformer is not None else None
     return head
+
+
+def position_limit(transformer: Any) -> int | None:
+    """The longest input of a model with a table of positions. Rotary models run past theirs."""
+    config = transformer.config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or 0
+    return limit if limit > 0 and not getattr(config, "rope_parameters", None) else None
+
+
+class LearnedPrompt(NamedTuple):
+    """What a prompt-learning method puts before every example."""
+
+    length: int = 0
+    embedded: int = 0
+    """The same, if they are embeddings, which pass through the blocks. 0 for ready-made keys and values."""
+
+
+def learned_prompt(model: nn.Module) -> LearnedPrompt:
+    config: Any = next((m.active_peft_config for m in model.modules() if "prompt_encoder" in m._modules), None)
+    if config is None:
+        return LearnedPrompt()
+    in_cache = config.peft_type.value in ("PREFIX_TUNING", "CARTRIDGE")
+    return LearnedPrompt(config.num_virtual_tokens, 0 if in_cache else config.num_virtual_tokens)
 
 
 def logical_size(parameter: nn.Parameter) -> int:

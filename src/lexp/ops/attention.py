@@ -4,9 +4,10 @@ Shape suffixes: B batch (always 1), H heads, T tokens, D head width.
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -32,10 +33,12 @@ class Packing:
 
     lengths: list[int]
     bounds: Tensor
+    prefix: int = 0
+    """Keys that come before the examples, and that every example sees."""
 
     @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device) -> "Packing":
-        return cls(list(lengths), torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device))
+    def of(cls, lengths: Sequence[int], device: torch.device, prefix: int = 0) -> "Packing":
+        return cls(list(lengths), torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device), prefix)
 
 
 @contextmanager
@@ -63,6 +66,9 @@ def packed_attention(
     if options.get("position_bias") is not None:
         raise UnsupportedError("its attention takes a position bias")
     needs_scores = options.get("softcap") is not None or options.get("s_aux") is not None
+    attend = _own_eager if needs_scores else _fused
+    if packing.prefix:
+        return _after_prefix(partial(attend, module, options=options), query_BHTD, key_BHTD, value_BHTD, packing), None
     if (
         attention_mask is None
         and not needs_scores
@@ -71,7 +77,6 @@ def packed_attention(
     ):
         return _varlen(query_BHTD, key_BHTD, value_BHTD, packing, options.get("scaling")), None
 
-    attend = _own_eager if needs_scores else _fused
     # One split has one backward node. A slice per example would each fill a full-size gradient.
     queries, keys, values = (x.split(packing.lengths, dim=2) for x in (query_BHTD, key_BHTD, value_BHTD))
     outputs_BTHD, start = [], 0
@@ -80,6 +85,22 @@ def packed_attention(
         mask = None if attention_mask is None else attention_mask[..., span, span]
         outputs_BTHD.append(attend(module, query, key, value, mask, options))
     return (torch.cat(outputs_BTHD, dim=1) if len(outputs_BTHD) > 1 else outputs_BTHD[0].contiguous()), None
+
+
+def _after_prefix(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, packing: Packing) -> Tensor:
+    """A learned prompt sees nothing of what follows it, so it is computed once for all the examples."""
+    prefix, lengths = packing.prefix, packing.lengths
+    if key.shape[2] != prefix + sum(lengths):
+        raise UnsupportedError("some of its layers do not get the learned prefix")
+    own_query, *queries = query.split([query.shape[2] - sum(lengths), *lengths], dim=2)
+    (shared_key, *keys), (shared_value, *values) = (x.split([prefix, *lengths], dim=2) for x in (key, value))
+    outputs_BTHD = [attend(own_query, shared_key, shared_value, None)] if own_query.shape[2] else []
+    for length, *own in zip(lengths, queries, keys, values, strict=True):
+        mask = torch.ones(length, prefix + length, dtype=torch.bool, device=query.device).tril(prefix)[None, None]
+        outputs_BTHD.append(
+            attend(own[0], torch.cat([shared_key, own[1]], dim=2), torch.cat([shared_value, own[2]], dim=2), mask)
+        )
+    return torch.cat(outputs_BTHD, dim=1)
 
 
 def _fused(

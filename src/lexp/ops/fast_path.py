@@ -82,6 +82,8 @@ def _without_padding(forward: Forward, trial: _Trial, longest: int) -> Forward:
     if not transformer._can_set_attn_implementation():
         raise UnsupportedError("its attention does not use Transformers' attention interface")
     windowed = any(0 < (getattr(config, name, None) or 0) < longest for name in _WINDOW_SETTINGS)
+    if windowed and forward.prompt.length:
+        raise UnsupportedError("its attention window would slide past the learned prompt")
     return trial.checked(replace(forward, packed_attention=attention.MASKED if windowed else attention.CAUSAL))
 
 

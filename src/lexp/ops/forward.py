@@ -1,16 +1,19 @@
 """From a micro-batch to its loss. With no options this is the plain padded Transformers forward."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from lexp.data.batches import IGNORED, MicroBatch
 from lexp.devices.precision import Placement
+from lexp.models.structure import LearnedPrompt, learned_prompt
 from lexp.ops.attention import Packing, attention_implementation
 from lexp.ops.head import ChunkedHead
 
@@ -37,40 +40,53 @@ class Forward:
             return nullcontext()
         return attention_implementation(self.model.config, self.packed_attention)
 
+    @cached_property
+    def prompt(self) -> LearnedPrompt:
+        return learned_prompt(self.model)
+
     def losses(self, batch: MicroBatch) -> Losses:
         device = self.placement.device
-        inputs, targets = self._packed(batch) if self.packed_attention else self._padded(batch)
-        # Found on the host, where it needs no wait for the device.
-        trained = (targets != IGNORED).nonzero().squeeze(1).to(device)
-        targets = targets.to(device)
         with self.placement.autocast():
+            run, targets = self._packed(batch) if self.packed_attention else self._padded(batch)
+            targets = pad(targets, (self.prompt.embedded, 0), value=IGNORED).flatten()
+            # Found on the host, where it needs no wait for the device.
+            trained = (targets != IGNORED).nonzero().squeeze(1).to(device)
+            targets = targets.to(device)
             if self.head is None:
-                output = self.model(**inputs, use_cache=False)
+                output = run(use_cache=False)
                 every = cross_entropy(output.logits.float().flatten(0, 1), targets, reduction="none")
                 total, per_token = every.sum(), every.detach()[trained]
             else:
                 with self.head.intercepting() as hidden:
-                    output = self.model(**inputs, use_cache=False)
+                    output = run(use_cache=False)
                 total, per_token = self.head.loss(hidden.pop().flatten(0, -2)[trained], targets[trained])
         routing = getattr(output, "aux_loss", None)
         weight = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", 0.0)
         return Losses(total, per_token, weight * routing if isinstance(routing, Tensor) else None)
 
-    def _packed(self, batch: MicroBatch) -> tuple[dict[str, Any], Tensor]:
-        device = self.placement.device
-        positions = torch.cat([torch.arange(length) for length in batch.lengths])
-        return {
-            "input_ids": batch.tokens[None].to(device),
-            "position_ids": positions[None].to(device),
-            "packing": Packing.of(batch.lengths, device),
-        }, batch.targets
+    def _packed(self, batch: MicroBatch) -> tuple[Callable[..., Any], Tensor]:
+        device, prompt = self.placement.device, self.prompt
+        own = [torch.arange(prompt.length, prompt.length + length) for length in batch.lengths]
+        tokens, model = batch.tokens[None].to(device), self.model
+        inputs = {
+            "position_ids": torch.cat([torch.arange(prompt.embedded), *own])[None].to(device),
+            "packing": Packing.of(batch.lengths, device, prompt.length),
+        }
+        if not prompt.length:
+            return partial(model, input_ids=tokens, **inputs), batch.targets[None]
+        # Past PEFT's wrapper, which would drop the positions.
+        if prompt.embedded:
+            embedded = model.word_embeddings(tokens)
+            inputs["inputs_embeds"] = torch.cat([model.get_prompt(1).to(embedded.dtype), embedded], dim=1)
+        else:
+            inputs |= {"input_ids": tokens, "past_key_values": model.get_prompt(1)}
+        return partial(model.get_base_model(), **inputs), batch.targets[None]
 
-    def _padded(self, batch: MicroBatch) -> tuple[dict[str, Any], Tensor]:
-        def pad(flat: Tensor, value: int) -> Tensor:
-            return pad_sequence(list(flat.split(batch.lengths)), batch_first=True, padding_value=value)
+    def _padded(self, batch: MicroBatch) -> tuple[Callable[..., Any], Tensor]:
+        def rows(flat: Tensor, filler: int) -> Tensor:
+            return pad_sequence(list(flat.split(batch.lengths)), batch_first=True, padding_value=filler)
 
-        device = self.placement.device
-        return {
-            "input_ids": pad(batch.tokens, 0).to(device),
-            "attention_mask": pad(torch.ones_like(batch.tokens), 0).to(device),
-        }, pad(batch.targets, IGNORED).flatten()
+        tokens, mask = (
+            rows(flat, 0).to(self.placement.device) for flat in (batch.tokens, torch.ones_like(batch.tokens))
+        )
+        return partial(self.model, input_ids=tokens, attention_mask=mask), rows(batch.targets, IGNORED)

@@ -26,10 +26,11 @@ def _suits(layer: nn.Linear) -> bool:
 
 class FrozenLinear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
-        if not inputs.numel() or not _suits(self):  # A callback may have unfrozen it.
+        if inputs.ndim < 2 or not inputs.numel() or not _suits(self):  # A callback may have unfrozen it.
             return super().forward(inputs)
-        outputs: Tensor = _FrozenProduct.apply(inputs, self.weight, self.bias)
-        return outputs
+        # Reshaped out here, since a view made inside the function could not be added to in place.
+        outputs: Tensor = _FrozenProduct.apply(inputs.flatten(0, -2), self.weight, self.bias)
+        return outputs.unflatten(0, inputs.shape[:-1])
 
 
 class _FrozenProduct(torch.autograd.Function):

@@ -10,11 +10,12 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from lexp.results import atomic
-from lexp.results.record import HeldOutLosses, Progress, Result, Status
+from lexp.results.record import Baseline, HeldOutLosses, Progress, Result, Scores, Status
 
 Record = TypeVar("Record", bound=BaseModel)
 
 _RESERVED_BYTES = 2**17
+_MLFLOWS_COPIES = ("mlruns", "mlartifacts")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,23 @@ class CellFolder:
     @property
     def held_out_file(self) -> Path:
         return self.path / "held_out.json"
+
+    @property
+    def scores_file(self) -> Path:
+        return self.path / "scores.json"
+
+    @property
+    def baseline_file(self) -> Path:
+        return self.path / "baseline.json"
+
+    @property
+    def predictions_file(self) -> Path:
+        return self.path / "predictions.jsonl"
+
+    @property
+    def report_file(self) -> Path:
+        """In a sweep's best cell, the report that goes to MLflow with it."""
+        return self.path / "report.html"
 
     @property
     def steps_file(self) -> Path:
@@ -95,6 +113,12 @@ class CellFolder:
     def held_out(self) -> HeldOutLosses | None:
         return _read(self.held_out_file, HeldOutLosses)
 
+    def scores(self) -> Scores | None:
+        return _read(self.scores_file, Scores)
+
+    def baseline(self) -> Baseline | None:
+        return _read(self.baseline_file, Baseline)
+
     def record(self) -> Result | None:
         """The result, or the draft of an unfinished cell."""
         progress = self.progress()
@@ -121,7 +145,7 @@ def find_cells(path: Path) -> Iterator[CellFolder]:
         yield folder
     elif path.is_dir():
         for child in sorted(path.iterdir()):
-            if child.is_dir() and not child.name.startswith("."):
+            if child.is_dir() and not child.name.startswith(".") and child.name not in _MLFLOWS_COPIES:
                 yield from find_cells(child)
 
 

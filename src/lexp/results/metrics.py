@@ -5,6 +5,9 @@ METRICS = (
     "eval_loss_before",
     "eval_loss",
     "accuracy",
+    "accuracy_before",
+    "eval_accuracy",
+    "forgetting",
     "tokens_per_sec",
     "samples_per_sec",
     "step_time_sec",
@@ -27,3 +30,4 @@ STEP_PREFIX = "step/"
 """Marks a figure of one optimizer step, such as `step/loss`."""
 
 EVAL_LOSS_SERIES = "eval/loss"
+EVAL_ACCURACY_SERIES = "eval/accuracy"

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from lexp.results.metrics import METRICS
 
@@ -36,6 +37,12 @@ class Result(BaseModel):
     started_at: float | None = None
     ended_at: float | None = None
 
+    @field_validator("metrics")
+    @classmethod
+    def _with_every_metric(cls, metrics: dict[str, int | float | None]) -> dict[str, int | float | None]:
+        """An earlier release measured fewer."""
+        return dict.fromkeys(METRICS) | metrics
+
     def measure(self, figures: Mapping[str, float | None]) -> None:
         for name, value in figures.items():
             self.metrics[name] = value if value is None or math.isfinite(value) else None
@@ -62,3 +69,33 @@ class HeldOutLosses(BaseModel):
     @property
     def mean(self) -> float:
         return math.fsum(self.losses) / sum(self.tokens)
+
+
+class Prediction(BaseModel):
+    split: str
+    prompt: str
+    reference: str
+    prediction: str
+    score: float
+
+
+class Scores(BaseModel):
+    """What is measured once training has ended."""
+
+    marks: dict[str, list[float]] = {}
+    """Each question's score, for the splits `validation` and `test`."""
+    unrelated_loss: float | None = None
+
+    def accuracy(self, split: str) -> float | None:
+        return fmean(self.marks[split]) if split in self.marks else None
+
+    @property
+    def reported_split(self) -> str:
+        return "test" if "test" in self.marks else "validation"
+
+
+class Baseline(BaseModel):
+    """The same measures of the model before any training, with no adapter."""
+
+    held_out: HeldOutLosses
+    scores: Scores

@@ -93,6 +93,8 @@ class ModelSpec(Group):
 class DataSpec(Group):
     path: str | None = Field(default=None, description="A file, folder, glob or hub id.")
     eval_path: str | None = Field(default=None, description="Held-out rows; split from `data.path` if unset.")
+    test_path: str | None = Field(default=None, description="Questions that are answered once, at the end.")
+    forgetting_path: str | None = Field(default=None, description="Unrelated text, whose loss gives `forgetting`.")
     generator: Literal["arithmetic"] | None = Field(default=None, description="Generate the rows instead.")
     prompt: str | None = Field(default=None, description="The prompt's column, if it is not recognised.")
     completion: str | None = Field(default=None, description="The completion's column, likewise.")
@@ -102,14 +104,20 @@ class DataSpec(Group):
         default=None, description="Makes the prompt from columns, such as `Q: {question}\\nA: `."
     )
     train_on_prompt: bool = Field(default=False, description="Train on every token, not only on the answers.")
-    config: str | None = Field(default=None, description="The config of a data set on the hub.")
+    config: str | None = Field(default=None, description="The config of `data.path`, if that is on the hub.")
     split: str | None = Field(default=None, description="Its training split; `train` if unset.")
-    eval_split: str | None = Field(default=None, description="Its held-out split, if one is to be used.")
     revision: str | None = Field(default=None, description="Its branch, tag or commit.")
+    eval_split: str | None = Field(default=None, description="The held-out split, of `data.eval_path` or else of it.")
+    test_split: str | None = Field(default=None, description="The test split, of `data.test_path` or else of it.")
+    eval_config: str | None = Field(default=None, description="The config of another data set in `data.eval_path`.")
+    test_config: str | None = Field(default=None, description="The config of another data set in `data.test_path`.")
+    max_characters: Count | None = Field(default=None, description="Drop longer training rows, and say so.")
     train_size: Count | None = Field(default=None, description="Train on only the first so many rows.")
     eval_size: Count | None = Field(
         default=None, description="Rows held out: all of `data.eval_path`, or a tenth up to 200, if unset."
     )
+    test_size: Count | None = Field(default=None, description="Use, or generate, so many test rows; all if unset.")
+    forgetting_size: Count = Field(default=50, description="Use so many rows or passages of the unrelated text.")
     split_seed: Seed = Field(default=0, description="Draws the held-out rows, and generated ones.")
     shuffle: bool = Field(default=True, description="Shuffle each epoch, by `seed` alone.")
 
@@ -119,7 +127,20 @@ class DataSpec(Group):
             raise ValueError("needs either data.path or data.generator")
         if sum(map(bool, (self.text, self.messages, self.prompt or self.completion or self.template))) > 1:
             raise ValueError("takes one of data.text, data.messages, and data.prompt, completion or template")
+        if self.test_size and not self.has_test:
+            raise ValueError("has a data.test_size, but no data.test_path or data.test_split")
         return self
+
+    @property
+    def has_test(self) -> bool:
+        return bool(self.test_path or self.test_split or (self.generator and self.test_size))
+
+
+class GenerationSpec(Section):
+    batch: Count = Field(default=16, description="Questions answered at once. It changes only speed and memory.")
+    max_new_tokens: Count | None = Field(
+        default=None, description="Longest answer; a quarter more than the longest reference if unset."
+    )
 
 
 class LoraSpec(Section):

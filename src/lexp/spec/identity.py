@@ -9,7 +9,7 @@ from lexp.spec.schema import Spec
 from lexp.spec.secrets import redact_settings
 from lexp.spec.user_code import source_file
 
-HOUSEKEEPING = {"name", "output_dir", "objective", "rerun", "timeout", "loggers"} | {
+HOUSEKEEPING = {"name", "label", "output_dir", "objective", "rerun", "timeout", "loggers"} | {
     "checkpoint_every",
     "checkpoint_interval",
     "keep_checkpoints",
@@ -25,7 +25,8 @@ _NOT_IDENTITY: dict[str, Any] = dict.fromkeys(HOUSEKEEPING, True) | {
     "precision": {"name"},
     "memory": {"name"},
     "model": {"name", "id", "revision", "adapter"},
-    "data": {"name", "path", "eval_path", "config", "split", "eval_split", "revision"},
+    "data": {"name", "revision", "forgetting_path"}
+    | {f"{of}{what}" for of in ("", "eval_", "test_") for what in ("path", "config", "split")},
 }
 
 
@@ -41,4 +42,5 @@ def own_code(spec: Spec) -> dict[str, str]:
     """Hashes of the user's source files that take part in training."""
     targets = [spec.method.target, spec.optimizer.target]
     targets += [plugin["_target_"] for plugin in spec.callbacks.values() if plugin]
+    targets += [spec.scorer] if "." in spec.scorer else []
     return {target: file_digest(file) for target in targets if (file := source_file(target))}

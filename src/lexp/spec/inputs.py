@@ -28,6 +28,8 @@ class DataFiles(BaseModel):
     train: list[DataFile]
     held_out: list[DataFile] = []
     """Empty if rows are to be split off from `train`."""
+    test: list[DataFile] = []
+    unrelated: list[DataFile] = []
     notes: list[str] = []
 
 
@@ -56,6 +58,7 @@ class Inputs(DataFiles):
             "model": self.model.revision,
             "train": [file.digest for file in self.train],
             "held_out": [file.digest for file in self.held_out],
+            **{name: [f.digest for f in files] for name in ("test", "unrelated") if (files := getattr(self, name))},
             **({"adapter": self.adapter.digest} if self.adapter else {}),
             **({"continued": self.continued.digest} if self.continued else {}),
         }

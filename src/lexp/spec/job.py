@@ -10,8 +10,8 @@ from lexp.spec.schema import Spec
 
 
 class Job(BaseModel):
-    task: Literal["prepare", "train"]
-    """`prepare` checks the inputs and tokenises them; `train` runs the cell."""
+    task: Literal["prepare", "baseline", "train"]
+    """`prepare` checks the inputs and tokenises them, `baseline` scores the untrained model, `train` runs the cell."""
     spec: Spec
     inputs: Inputs
     folder: Path
@@ -24,6 +24,7 @@ class Prepared(BaseModel):
 
     error: str | None = None
     summary: str = ""
+    accuracy: str = ""
     warnings: list[str] = []
     parameters: int = 0
     trainable: int = 0

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from lexp.spec.groups import (
     DataSpec,
+    GenerationSpec,
     HardwareSpec,
     LoraSpec,
     MemorySpec,
@@ -26,6 +27,13 @@ def _names_a_class(settings: dict[str, Any] | None) -> dict[str, Any] | None:
     return settings
 
 
+def _names_a_scorer(name: str) -> str:
+    known = ("auto", "none", "final_number", "exact_match")
+    if name not in known and "." not in name:
+        raise ValueError(f"should be {', '.join(known)}, or your own module.function")
+    return name
+
+
 Schedule = Literal["cosine", "linear", "constant"]
 Plugins = dict[str, Annotated[dict[str, Any] | None, AfterValidator(_names_a_class)]]
 
@@ -42,6 +50,7 @@ class Spec(Section):
     model: ModelSpec
     data: DataSpec
     lora: LoraSpec = LoraSpec()
+    generation: GenerationSpec = GenerationSpec()
 
     batch: Count = Field(default=4, description="Examples per micro-batch. It changes only speed and memory.")
     global_batch: Count = Field(default=4, description="Examples per optimizer step; at least `batch`.")
@@ -56,6 +65,10 @@ class Spec(Section):
     seq_len: Annotated[Count, Field(ge=2)] = Field(default=1024, description="Most tokens in one example.")
     seed: Seed = Field(default=0, description="Draws the order of examples, new weights and dropout.")
     eval_every: Count | None = Field(default=None, description="Steps between held-out evaluations.")
+    scorer: Annotated[str, AfterValidator(_names_a_scorer)] = Field(
+        default="auto",
+        description="`final_number`, `exact_match`, `module.function` or `none`; `auto` needs a test set.",
+    )
     early_stopping: Count | None = Field(
         default=None, description="Stop after this many evaluations with no better held-out loss."
     )
@@ -75,6 +88,7 @@ class Spec(Section):
     keep_checkpoints: bool = Field(default=False, description="Keep the last one, for `continue_from`.")
     save_weights: bool = Field(default=True, description="False saves no trained weights, for speed sweeps.")
     name: Annotated[str, Field(min_length=1)] = Field(default="lexp", description="The MLflow experiment.")
+    label: str | None = Field(default=None, description="The cell's name in tables, in place of its overrides.")
     output_dir: str = Field(default="multirun", description="Where cells go.")
     objective: str = Field(default="eval_loss", description="The metric returned to Hydra's sweepers.")
     rerun: bool = Field(default=False, description="Repeat `ok` cells, and keep the earlier results.")
@@ -96,6 +110,10 @@ class Spec(Section):
     @property
     def learning_rate(self) -> float:
         return (self.lr or self.method.rates[self.optimizer.family]) * self.lr_scale
+
+    @property
+    def generates(self) -> bool:
+        return self.data.has_test if self.scorer == "auto" else self.scorer != "none"
 
     @property
     def quantization(self) -> Quantization:

@@ -48,9 +48,10 @@ class Cell:
         """Requests with equal keys are one row of the table."""
         return self.identity, self.output_dir, self.spec.name, self.spec.timeout
 
-    @property
-    def batch_was_raised(self) -> bool:
-        return self.spec.global_batch != self.asked.global_batch
+    def raised_batch(self) -> dict[str, int]:
+        """For the result's environment: what `global_batch` was before it had to be raised, if it was."""
+        asked = self.asked.global_batch
+        return {} if asked == self.spec.global_batch else {"global_batch_asked": asked}
 
     def folder(self) -> CellFolder:
         """The folder is found by the identity that ends its name, whichever command first named it."""
@@ -67,7 +68,7 @@ class Cell:
 
     def notes(self) -> list[str]:
         """How the settings in use differ from those asked for."""
-        if not self.batch_was_raised:
+        if not self.raised_batch():
             return []
         return [
             f"global_batch was raised from {self.asked.global_batch} to {self.spec.global_batch} to hold one "
@@ -85,6 +86,7 @@ class Cell:
                 "threads": self.device.threads,
                 "model_revision": self.inputs.model.revision,
                 "versions": self.versions,
+                **self.raised_batch(),
             },
             cell=self.identity,
             uid=earlier.uid if earlier else uuid.uuid4().hex,

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from lexp.report.labels import distinguishing, label, typed_settings
 from lexp.results.folder import CellFolder
 from lexp.results.record import Result
 from lexp.results.units import show_count, show_duration, show_figure
@@ -17,7 +18,6 @@ from lexp.spec.machine import why_precision
 from lexp.spec.secrets import redact
 from lexp.sweep.cell import Cell
 from lexp.sweep.eta import CellWatch, sweep_seconds_left
-from lexp.sweep.labels import distinguishing, label
 
 _PLAIN_LINE_EVERY_SEC = 15
 
@@ -63,7 +63,8 @@ class Display:
         self._bars.update(self._sweep_bar, description=text, visible=True, refresh=True)
 
     def begin(self, cells: Sequence[Cell]) -> None:
-        for cell, settings in zip(cells, distinguishing([cell.overrides for cell in cells]), strict=True):
+        typed = [typed_settings(cell.overrides, cell.spec.label) for cell in cells]
+        for cell, settings in zip(cells, distinguishing(typed), strict=True):
             self._labels[cell.key] = label(settings)
             spec, asked = cell.spec, cell.asked
             if asked.hardware.kind == "auto":
@@ -75,11 +76,16 @@ class Display:
         model, data = cell.spec.model, cell.spec.data
         self.say(f"Model {model.id or model.name}: {show_count(prepared.parameters)} parameters.")
         self.say(f"Data {data.path or data.name}: {prepared.summary}.")
+        if prepared.accuracy:
+            self.say(prepared.accuracy)
         for warning in prepared.warnings:
             self.warn(warning)
 
     def warn(self, warning: str) -> None:
         self.say(f"Warning: {warning}", "yellow")
+
+    def scoring_untrained(self) -> None:
+        self.say("Scoring the untrained model, once for all the cells that share it.")
 
     def stopping(self) -> None:
         self.say("Stopping after this step, with a checkpoint. A second Ctrl-C stops at once.")
@@ -132,6 +138,7 @@ class Display:
             to_come = len(self._labels) - self._ended - 1
             self.say(
                 f"{self._heading(cell)}: ok in {show_duration(seconds)}, held-out loss {loss:.4f}"
+                + ("" if (right := result.metrics["accuracy"]) is None else f", accuracy {right:.1%}")
                 + (f", {show_figure(speed)} tokens/s" if speed else "")
                 + (_time_left(to_come * fmean(self._durations), " in all") if to_come > 0 else "")
             )

@@ -16,7 +16,18 @@ from lexp.sweep.continuation import find_continued
 from lexp.sweep.supervise import last_words
 from lexp.sweep.workers import Workers
 
-_CHECKED_BY_PREPARE = {"model", "data", "seq_len", "precision", "hardware", "callbacks", "loggers", "optimizer"}
+_CHECKED_BY_PREPARE = {
+    "model",
+    "data",
+    "seq_len",
+    "precision",
+    "hardware",
+    "callbacks",
+    "loggers",
+    "optimizer",
+    "scorer",
+    "generation",
+}
 
 
 class InputFinder:
@@ -26,8 +37,8 @@ class InputFinder:
         self._adapter, self._continued = cache(fetch_adapter), cache(find_continued)
 
     def data(self, spec: Spec) -> DataFiles:
-        if (key := spec.data.model_dump_json()) not in self._data:
-            self._data[key] = find_data(spec.data)
+        if (key := digest([spec.data, spec.generates])) not in self._data:
+            self._data[key] = find_data(spec.data, with_test=spec.generates)
             glance_at(self._data[key], spec)
         return self._data[key]
 

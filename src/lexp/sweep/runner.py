@@ -17,6 +17,7 @@ from lexp.spec.job import Job
 from lexp.spec.legality import why_unsupported
 from lexp.spec.schema import Request
 from lexp.sweep.backlog import deliver_backlog
+from lexp.sweep.baseline import BaselineError, provide_baseline
 from lexp.sweep.cell import Cell, cell_lock
 from lexp.sweep.disk import disk_warnings
 from lexp.sweep.display import Display
@@ -143,6 +144,10 @@ class Sweep:
         if reason := why_unsupported(cell.spec):
             folder.finish(draft, "unsupported", reason)
             return
+        try:
+            provide_baseline(cell, folder, self._workers, self._display.scoring_untrained)
+        except BaselineError as error:
+            self._display.warn(f"The untrained model could not be scored, so there is no baseline. {error}")
         peak = self._preparer.prepare(cell).peak_tflops
         job = Job(task="train", spec=cell.spec, inputs=cell.inputs, folder=folder.path, peak_tflops=peak)
 

@@ -7,6 +7,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
+from lexp.results import lines
 from lexp.results.folder import CellFolder
 from lexp.results.lines import Tail
 from lexp.results.metrics import STEP_PREFIX
@@ -16,6 +17,7 @@ from lexp.tracking import describe
 _UID_TAG = "lexp.uid"
 # Set last, to the result's end time, so that a delivery cut short is taken up again.
 _DELIVERED_TAG = "lexp.delivered"
+_PREDICTIONS = "predictions.json"
 _RUN_STATUS = {"ok": "FINISHED", "interrupted": "KILLED", "timeout": "KILLED"}
 
 
@@ -37,6 +39,8 @@ class Delivery:
         if self._run_id is None:
             run = self._find(result)
             if run is not None and run.data.tags.get(_DELIVERED_TAG) == str(result.ended_at):
+                if result.mlflow_run_id is None:
+                    self.attach_report(run.info.run_id)
                 return str(run.info.run_id)
             self._open(result, run)
         client, run_id = self._client, self._run_id
@@ -54,9 +58,22 @@ class Delivery:
         client.log_text(run_id, delivered.model_dump_json(indent=2), self.folder.result_file.name)
         if self.folder.log_file.exists():
             client.log_artifact(run_id, str(self.folder.log_file))
+        if result.status == "ok":
+            self._send_predictions(run_id)
+        self.attach_report(run_id)
         client.set_terminated(run_id, _RUN_STATUS.get(result.status, "FAILED"), ended)
         client.set_tag(run_id, _DELIVERED_TAG, str(result.ended_at))
         return run_id
+
+    def attach_report(self, run_id: str) -> None:
+        if self.folder.report_file.exists():
+            self._client.log_artifact(run_id, str(self.folder.report_file))
+
+    def _send_predictions(self, run_id: str) -> None:
+        # log_table appends to a table that is already there.
+        rows = lines.read(self.folder.predictions_file)
+        if rows and all(found.path != _PREDICTIONS for found in self._client.list_artifacts(run_id)):
+            self._client.log_table(run_id, {key: [row[key] for row in rows] for key in rows[0]}, _PREDICTIONS)
 
     def _experiment_id(self) -> str:
         found = self._client.get_experiment_by_name(self._experiment)

@@ -69,6 +69,20 @@ class Forwarder:
             folder.write_result(result.model_copy(update={"mlflow_run_id": run_id}))
         return True
 
+    def attach_report(self, folder: CellFolder, experiment: str) -> None:
+        """If this fails, the run loses its id, so that it is delivered again."""
+        result = folder.result()
+        if result is None or (run_id := result.mlflow_run_id) is None:
+            return
+
+        def attach() -> bool:
+            self._delivery_of(folder, experiment).attach_report(run_id)
+            return True
+
+        if not self._thread.submit(self._attempt, attach).result():
+            self.undelivered.add(folder)
+            folder.write_result(result.model_copy(update={"mlflow_run_id": None}))
+
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 

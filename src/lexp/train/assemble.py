@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from lightning.pytorch import seed_everything
 
+from lexp.data.batches import Steps
+from lexp.data.corpus import Corpus
 from lexp.devices.precision import Placement
 from lexp.methods.base import Method
 from lexp.models.load import load_config, load_weights, random_model
-from lexp.models.structure import find_transformer
+from lexp.models.structure import find_transformer, learned_prompt, position_limit
 from lexp.ops.fast_path import fast_forward
 from lexp.ops.forward import Forward
 from lexp.results.atomic import replacing
@@ -25,21 +27,26 @@ def build_method(spec: Spec) -> Method:
     return method
 
 
-def apply_method(method: Method, base: Any, job: Job) -> Any:
-    adapter = job.inputs.adapter
-    return method.prepare_from(base, adapter.folder, job.spec) if adapter else method.prepare(base, job.spec)
+def apply_method(method: Method, base: Any, job: Job, steps: int) -> Any:
+    adapter, spec = job.inputs.adapter, job.spec.model_copy(update={"steps": steps, "epochs": None})
+    return method.prepare_from(base, adapter.folder, spec) if adapter else method.prepare(base, spec)
 
 
-def assemble(job: Job, method: Method, longest: int, note: Callable[[str], None]) -> Forward:
+def assemble(job: Job, method: Method, corpus: Corpus, note: Callable[[str], None]) -> Forward:
     """Base weights, adapters, recomputation, then the fast path."""
     spec, placement = job.spec, Placement.of(job.spec)
     seed_everything(spec.seed, verbose=False)
-    base = _base_model(job, placement)
+    base = base_model(job, placement, trained=spec.method.trains_base)
     # Seeded again, so that adapters start alike however the base was loaded.
     seed_everything(spec.seed, verbose=False)
-    model = apply_method(method, base, job)
+    model = apply_method(method, base, job, Steps(corpus.train, spec).total)
+    longest = corpus.longest + learned_prompt(model).length
+    if longest > (limit := position_limit(base) or longest):
+        raise UnsupportedError(
+            f"With its virtual tokens an example needs {longest} positions, of {limit}. Lower seq_len."
+        )
     if "block" in spec.memory.recompute:
-        _recompute_blocks(find_transformer(model))
+        _recompute_blocks(model)
     model.train()  # from_pretrained returns evaluation mode, which turns dropout and recomputation off.
     forward = Forward(model, placement)
     if spec.fast:
@@ -50,9 +57,9 @@ def assemble(job: Job, method: Method, longest: int, note: Callable[[str], None]
     return forward
 
 
-def _base_model(job: Job, placement: Placement) -> Any:
+def base_model(job: Job, placement: Placement, *, trained: bool) -> Any:
     spec, files = job.spec, job.inputs.model
-    config, trained = load_config(spec.model, files), spec.method.trains_base
+    config = load_config(spec.model, files)
     folder, name = files.folder, spec.model.id
     if not spec.model.pretrained:
         if trained:
@@ -69,7 +76,10 @@ def _base_model(job: Job, placement: Placement) -> Any:
     return model
 
 
-def _recompute_blocks(transformer: Any) -> None:
+def _recompute_blocks(model: Any) -> None:
+    transformer: Any = find_transformer(model)
+    if (prompt := learned_prompt(model)).length and not prompt.embedded:
+        raise UnsupportedError("The prefix travels in the key-value cache, which recomputed blocks drop.")
     if not transformer.supports_gradient_checkpointing:
         raise UnsupportedError(f"{type(transformer).__name__} cannot recompute its blocks.")
     # The reentrant kind detaches the loss when a block's inputs are frozen.

@@ -30,13 +30,16 @@ class BestEvaluation(Callback):
         if self._spec.early_stopping and self._waited >= self._spec.early_stopping:
             trainer.should_stop = True
 
-    def conclude(self, module: LanguageModel) -> None:
+    def conclude(self, module: LanguageModel) -> int:
+        """Returns the step whose weights the module is left with."""
         done, note = module.global_step, self._status.draft.note
         if done < module.steps.total:
             note(f"Stopped early, after step {done} of {module.steps.total}.")
         if self._spec.keep_best and self._step not in (0, done):
             module.restore(checkpoint_files.load(self._file))
             note(f"The weights and scores are those of step {self._step}, whose held-out loss was the lowest.")
+            return self._step
+        return done
 
     @property
     def _file(self) -> Path:

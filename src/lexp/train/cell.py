@@ -8,16 +8,20 @@ from functools import cache, partial
 from typing import Any, NoReturn
 
 from lexp.callbacks import FlopsMonitor, MemoryMonitor, ThroughputMonitor
+from lexp.callbacks.monitor import log_figures
+from lexp.data.batches import Steps
 from lexp.data.chat_template import give_plain_template
 from lexp.data.corpus import Corpus, load_corpus
 from lexp.data.store import save_examples
 from lexp.devices.memory import limit_memory
 from lexp.devices.precision import Placement
+from lexp.evaluation.exam import Exam
 from lexp.methods.base import Method
 from lexp.models.structure import count_parameters
 from lexp.models.tokenizer import load_tokenizer
 from lexp.results import atomic, lines
 from lexp.results.folder import CellFolder
+from lexp.results.metrics import EVAL_ACCURACY_SERIES
 from lexp.results.pace import uneven_pace
 from lexp.results.units import show_bytes
 from lexp.spec import user_code
@@ -31,6 +35,7 @@ from lexp.train.module import LanguageModel
 from lexp.train.optimizer import optimizer_notes
 from lexp.train.outcome import LESS_MEMORY, DivergedError, classify
 from lexp.train.resume import rewind
+from lexp.train.scoring import ValidationAccuracy, final_scores, record_scores
 from lexp.train.status import CellStatus
 from lexp.train.trainer import build_trainer
 
@@ -50,7 +55,8 @@ def _train(job: Job, status: CellStatus) -> None:
     spec, folder = job.spec, CellFolder(job.folder)
     tokenizer = cache(partial(load_tokenizer, spec.model, job.inputs.model))
     corpus = load_corpus(spec, job.inputs, tokenizer)
-    status.draft.environment["held_out"] = corpus.held_out.fingerprint
+    exam = Exam(spec, corpus, tokenizer()) if spec.generates else None
+    status.draft.environment |= _conditions(job, corpus, exam)
     for note in corpus.warnings() + optimizer_notes(spec):
         status.draft.note(note)
 
@@ -60,11 +66,16 @@ def _train(job: Job, status: CellStatus) -> None:
         on_excess = partial(_stop_over_limit, status, spec)
         limit_memory(Placement.of(spec).device, spec.memory_limit, memory.resident, on_excess)
     method = build_method(spec)
-    module = LanguageModel(assemble(job, method, corpus.longest, status.draft.note), corpus, spec)
+    module = LanguageModel(assemble(job, method, corpus, status.draft.note), method, corpus, spec)
     status.measure(count_parameters(module.model))
 
-    _fit(job, module, memory, status)
+    final_step = _fit(job, module, memory, status, exam)
     _summarise(module, folder, status)
+    if exam or corpus.unrelated:
+        record_scores(folder, status, *final_scores(module.forward_pass, corpus, exam, spec.batch, status.enter))
+    if exam and final_step == module.steps.total:
+        log_figures(module.trainer, {EVAL_ACCURACY_SERIES: status.draft.metrics["eval_accuracy"]})
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Saving the result takes no longer than a checkpoint would.
     if spec.save_weights:
         status.enter("saving")
         _save(method, module, corpus, tokenizer, folder, status)
@@ -75,24 +86,41 @@ def _train(job: Job, status: CellStatus) -> None:
         _stop_over_limit(status, spec, held)
 
 
-def _fit(job: Job, module: LanguageModel, memory: MemoryMonitor, status: CellStatus) -> None:
+def _conditions(job: Job, corpus: Corpus, exam: Exam | None) -> dict[str, Any]:
+    """What must be equal for two cells' scores to be compared."""
+    conditions = {
+        "held_out": corpus.held_out.fingerprint,
+        "training_data": corpus.train.fingerprint,
+        "tokenizer": job.inputs.model.tokenizer,
+        "budget": Steps(corpus.train, job.spec).budget,
+    }
+    if exam is not None:
+        asked = corpus.test or corpus.held_out
+        conditions |= {"questions": asked.fingerprint, "scorer": exam.scorer, "max_new_tokens": exam.max_new_tokens}
+    return conditions
+
+
+def _fit(job: Job, module: LanguageModel, memory: MemoryMonitor, status: CellStatus, exam: Exam | None) -> int:
+    """Returns the step whose weights the module is left with."""
     spec, folder = job.spec, CellFolder(job.folder)
     checkpoint = rewind(folder, job.inputs.continued, status.draft.note)
     status.enter("starting", module.steps.total)
     checkpoints, best = Checkpoints(spec, folder, status), BestEvaluation(spec, folder.checkpoints, status)
     monitors = [ThroughputMonitor(), FlopsMonitor(job.peak_tflops), memory]
     own = [user_code.instantiate(callback) for callback in spec.callbacks.values() if callback]
-    trainer = build_trainer(spec, folder, module.steps.total, [checkpoints, status, best, *own, *monitors])
+    scoring = [ValidationAccuracy(exam)] if exam else []
+    trainer = build_trainer(spec, folder, module.steps.total, [checkpoints, status, *scoring, best, *own, *monitors])
     try:
         trainer.fit(module, ckpt_path=checkpoint, weights_only=True)
     finally:
         status.measure({"eval_loss_before": module.eval_loss_before})
         for monitor in monitors:
             status.measure(monitor.summary())
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Saving the result takes no longer than a checkpoint would.
+    if exam and (spec.checkpoint_every or spec.checkpoint_interval):  # Answering the test set may take hours.
+        checkpoints.save(trainer)
     if spec.keep_checkpoints:
         checkpoints.save(trainer, folder.final_checkpoint)
-    best.conclude(module)
+    return best.conclude(module)
 
 
 def _summarise(module: LanguageModel, folder: CellFolder, status: CellStatus) -> None:

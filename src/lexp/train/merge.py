@@ -9,6 +9,7 @@ import torch
 from lexp.data.batches import MicroBatch
 from lexp.data.store import load_examples
 from lexp.devices.precision import DTYPES, Placement
+from lexp.evaluation.losses import losses_on
 from lexp.methods.saved import merged, with_adapter
 from lexp.models.load import load_config, load_weights
 from lexp.ops.forward import Forward
@@ -23,12 +24,8 @@ class Merged:
     placement: Placement
 
     def held_out_loss(self, examples_file: Path) -> float:
-        forward, total, tokens = Forward(self.model.eval(), self.placement), 0.0, 0
-        with torch.no_grad():
-            for example in load_examples(examples_file):
-                losses = forward.losses(MicroBatch.of([example])).per_token
-                total, tokens = total + float(losses.sum()), tokens + len(losses)
-        return total / tokens
+        batches = (MicroBatch.of([example]) for example in load_examples(examples_file))
+        return losses_on(Forward(self.model.eval(), self.placement), batches).mean
 
 
 def merge_cell(cell: CellFolder, spec: Spec, base: ModelFiles, *, dequantize: bool) -> Merged:

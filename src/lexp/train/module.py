@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from lexp.callbacks import Workload
 from lexp.callbacks.monitor import log_figures
 from lexp.data.batches import HeldOutBatches, MicroBatch, Step, Steps
 from lexp.data.corpus import Corpus
+from lexp.evaluation.losses import losses_on
+from lexp.methods.base import Method
 from lexp.ops.forward import Forward
 from lexp.results.metrics import EVAL_LOSS_SERIES, STEP_PREFIX
 from lexp.results.record import HeldOutLosses
@@ -29,7 +32,7 @@ from lexp.train.schedule import rate_factor
 class LanguageModel(LightningModule):
     """Callbacks find the Transformers or PEFT model as `model`, and can monitor `train_loss` and `eval_loss`."""
 
-    def __init__(self, forward: Forward, corpus: Corpus, spec: Spec) -> None:
+    def __init__(self, forward: Forward, method: Method, corpus: Corpus, spec: Spec) -> None:
         super().__init__()
         # Lightning's accumulation averages micro-batches' means, which would make the result depend on `batch`.
         self.automatic_optimization = False
@@ -41,12 +44,15 @@ class LanguageModel(LightningModule):
         self.eval_loss_before: float | None = None
         self.first_step = 0
         """Above 0 if this cell continues another."""
-        self._forward = forward
+        self.forward_pass = forward
+        self._method = method
         self._corpus = corpus
         self._figures: dict[str, float] = {}
 
     def configure_optimizers(self) -> Optimizer:
-        return build_optimizer(self.model, self.spec)
+        optimizer = self._method.optimizer(self.model, self.spec, partial(build_optimizer, self.spec))
+        self._peak_rates = [group["lr"] for group in optimizer.param_groups]
+        return optimizer
 
     def train_dataloader(self) -> Steps:
         return self.steps
@@ -59,18 +65,21 @@ class LanguageModel(LightningModule):
 
     def training_step(self, step: Step) -> Tensor:
         optimizer: Any = self.optimizers()
-        rate = self.spec.learning_rate * rate_factor(self.spec, self.global_step, self.steps.total)
-        for group in optimizer.param_groups:
-            group["lr"] = rate
+        factor = rate_factor(self.spec, self.global_step, self.steps.total)
+        for group, peak in zip(optimizer.param_groups, self._peak_rates, strict=False):
+            group["lr"] = peak * factor
         loss = self._accumulate_gradients(step)
+        if (penalty := self._method.penalty(self.model)) is not None:
+            self.manual_backward(penalty)
         self._figures = {
             "epoch": (self.global_step + 1) / self.steps.per_epoch,
             "loss": float(loss),
-            "lr": rate,
+            "lr": self.spec.learning_rate * factor,
             "trained_tokens": step.trained_tokens,
         }
         self._require_finite("The loss", self._figures["loss"], self.global_step + 1)
         optimizer.step()
+        self._method.after_step(self.model, self.global_step - 1)
         optimizer.zero_grad()
         self.log("train_loss", loss, logger=False, batch_size=1)
         return loss
@@ -78,9 +87,9 @@ class LanguageModel(LightningModule):
     def _accumulate_gradients(self, step: Step) -> Tensor:
         """Differentiate the mean loss over the whole step's trained tokens."""
         total, tokens = torch.zeros((), device=self.device), step.trained_tokens
-        with self._forward.active():
+        with self.forward_pass.active():
             for batch in step.micro_batches:
-                losses = self._forward.losses(batch)
+                losses = self.forward_pass.losses(batch)
                 routing = 0 if losses.routing is None else losses.routing * sum(batch.trained)
                 self.manual_backward((losses.total + routing) / tokens)
                 total += losses.total.detach()
@@ -109,10 +118,9 @@ class LanguageModel(LightningModule):
         self.held_out = HeldOutLosses(losses=[], tokens=[])
 
     def validation_step(self, batch: MicroBatch) -> None:
-        with self._forward.active():
-            per_token = self._forward.losses(batch).per_token.cpu().double()
-        self.held_out.losses += [float(example.sum()) for example in per_token.split(batch.trained)]
-        self.held_out.tokens += batch.trained
+        found = losses_on(self.forward_pass, [batch])
+        self.held_out.losses += found.losses
+        self.held_out.tokens += found.tokens
 
     def on_validation_epoch_end(self) -> None:
         loss = self.held_out.mean
@@ -142,29 +150,37 @@ class LanguageModel(LightningModule):
 
     def snapshot(self) -> dict[str, Any]:
         """The trained weights, with their latest scores."""
-        return {"state_dict": self.state_dict(), "held_out": self.held_out.model_dump()}
+        return {
+            "state_dict": self.state_dict(),
+            "method": self._method.state_dict(self.model),
+            "held_out": self.held_out.model_dump(),
+        }
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         self.load_state_dict(snapshot["state_dict"])
+        self._method.load_state_dict(self.model, snapshot["method"])
         self.held_out = HeldOutLosses.model_validate(snapshot["held_out"])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint |= self.snapshot() | {"eval_loss_before": self.eval_loss_before, "first_step": self.first_step}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.held_out = HeldOutLosses.model_validate(checkpoint["held_out"])
+        self.restore(checkpoint)
         self.eval_loss_before, self.first_step = checkpoint["eval_loss_before"], checkpoint["first_step"]
 
     def workload(self, step: Step) -> Workload:
         lengths = [length for batch in step.micro_batches for length in batch.lengths]
+        forward = self.forward_pass
         padded = [max(batch.lengths) for batch in step.micro_batches for _ in batch.lengths]
-        computed = lengths if self._forward.packed_attention else padded
-        return Workload(lengths, step.trained_tokens, computed, None if self._forward.head else sum(computed))
+        computed = lengths if forward.packed_attention else padded
+        prompts = len(step.micro_batches) if forward.packed_attention else len(lengths)
+        head_rows = None if forward.head else sum(computed) + prompts * forward.prompt.embedded
+        return Workload(lengths, step.trained_tokens, computed, head_rows, prompts)
 
     def rehearse_largest_step(self) -> None:
         """Both passes over the run's largest micro-batch, leaving no trace on training."""
         with isolate_rng():
-            self._accumulate_gradients(self.steps.largest(padded=not self._forward.packed_attention))
+            self._accumulate_gradients(self.steps.largest(padded=not self.forward_pass.packed_attention))
         self.zero_grad()
 
     @staticmethod

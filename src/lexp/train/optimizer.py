@@ -1,8 +1,8 @@
-"""Build the optimizer over whatever the method left trainable."""
+"""Build the configured optimizer."""
 
 import inspect
+from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
 
 from lexp.models.quantize import import_bitsandbytes
@@ -11,23 +11,17 @@ from lexp.spec.errors import InputError
 from lexp.spec.schema import Spec
 
 
-def build_optimizer(model: nn.Module, spec: Spec) -> Optimizer:
+def build_optimizer(spec: Spec, groups: list[dict[str, Any]], lr: float) -> Optimizer:
     if _is_bitsandbytes(spec):
         import_bitsandbytes()
     optimizer_class = user_code.load(spec.optimizer.target)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    # Norms and biases are the parameters with one dimension.
-    groups = [
-        {"params": [p for p in trained if p.ndim >= 2], "weight_decay": spec.weight_decay},
-        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
-    ]
     options = dict(spec.optimizer.args)
     for key in {"lr", "weight_decay"} & options.keys():
         raise InputError(f"optimizer.args.{key} would be overruled. Set the key {key} itself.")
     if spec.fast and "fused" in inspect.signature(optimizer_class).parameters and "foreach" not in options:
         options.setdefault("fused", True)
     try:
-        optimizer: Optimizer = optimizer_class([g for g in groups if g["params"]], lr=spec.learning_rate, **options)
+        optimizer: Optimizer = optimizer_class(groups, lr=lr, **options)
     except (TypeError, ValueError) as error:
         raise InputError(f"optimizer={spec.optimizer.name} refuses its settings: {error}") from error
     return optimizer

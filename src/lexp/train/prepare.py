@@ -9,8 +9,9 @@ from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus, load_corpus
 from lexp.devices.peak import peak_tflops
 from lexp.devices.precision import Placement
+from lexp.evaluation.exam import Exam
 from lexp.models.load import describe, load_config, random_model
-from lexp.models.structure import count_parameters
+from lexp.models.structure import count_parameters, position_limit
 from lexp.models.tokenizer import load_tokenizer
 from lexp.spec import user_code
 from lexp.spec.errors import InputError
@@ -43,8 +44,9 @@ def _prepare(job: Job) -> Prepared:
             f"continue_from has had {continued.step} steps, and this run ends at {steps}. "
             "steps and epochs count from the very start, so raise one."
         )
-    trainable = _try_method(job, model)
-    build_optimizer(torch.nn.Linear(2, 2, device=Placement.of(spec).device), spec)
+    exam = Exam(spec, corpus, tokenizer()) if spec.generates else None
+    trainable = _try_method(job, model, steps)
+    build_optimizer(spec, [{"params": [torch.zeros(2, device=Placement.of(spec).device)]}], spec.learning_rate)
     for plugin in (*spec.callbacks.values(), *spec.loggers.values()):
         if plugin:
             user_code.load(plugin["_target_"])
@@ -55,29 +57,28 @@ def _prepare(job: Job) -> Prepared:
         peak = peak_tflops(placement.device, placement.products)
     return Prepared(
         summary=corpus.summary(),
-        warnings=corpus.warnings() + _adapter_warnings(job),
+        accuracy=exam.summary() if exam else "",
+        warnings=corpus.warnings() + _adapter_warnings(job) + (exam.warnings() if exam else []),
         parameters=parameters,
         trainable=trainable,
         peak_tflops=peak,
     )
 
 
-def _try_method(job: Job, model: Any) -> int:
+def _try_method(job: Job, model: Any, steps: int) -> int:
     """Returns how many parameters will train, or 0 if the method cannot say without weights."""
     method = build_method(job.spec)
     try:
         with torch.device("meta"):
-            return count_parameters(apply_method(method, model, job))["trainable_params"]
+            return count_parameters(apply_method(method, model, job, steps))["trainable_params"]
     except InputError:
         raise
-    except Exception:  # A true fault shows again in the cell, where it is recorded.
+    except Exception:  # A fault, or what is unsupported, shows again in the cell, which records it.
         return 0
 
 
 def _check_fit(spec: Spec, model: Any, corpus: Corpus) -> None:
-    config = model.config.get_text_config()
-    positions = getattr(config, "max_position_embeddings", None) or 0
-    if 0 < positions < corpus.longest and not getattr(config, "rope_parameters", None):
+    if (positions := position_limit(model)) and positions < corpus.longest:
         raise InputError(
             f"{describe(spec.model)} has {positions} positions, and an example has {corpus.longest} tokens. "
             f"Set seq_len={positions}."

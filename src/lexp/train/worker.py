@@ -7,6 +7,7 @@ import threading
 from typing import IO
 
 from lexp.spec.job import Job
+from lexp.train.baseline import score_untrained
 from lexp.train.cell import run_cell
 from lexp.train.prepare import prepare
 
@@ -15,10 +16,7 @@ def work(channel: IO[bytes]) -> None:
     """Read one job from `channel`, whose closing then means that the sweep has gone."""
     job = Job.model_validate_json(channel.readline())
     threading.Thread(target=_end_with, args=[channel.fileno()], name="lifeline", daemon=True).start()
-    if job.task == "prepare":
-        prepare(job)
-    else:
-        run_cell(job)
+    {"prepare": prepare, "baseline": score_untrained, "train": run_cell}[job.task](job)
 
 
 def _end_with(descriptor: int) -> None:

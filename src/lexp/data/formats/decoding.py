@@ -28,7 +28,7 @@ _BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
 _NOT_TEXT = re.compile("[\x00\udc00-\udcff]")
 
 # As surrogateescape does, but for every byte, which UTF-16 needs.
-codecs.register_error("lexp.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("lexp.mark", lambda error: ("\udcff", error.end))
 
 
 @contextmanager

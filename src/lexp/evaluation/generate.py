@@ -1,0 +1,68 @@
+"""Batched greedy generation with a key-value cache, whose outputs do not depend on the batch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
+
+from lexp.devices.precision import Placement
+from lexp.models.structure import find_transformer, learned_prompt
+
+
+@torch.no_grad()
+def generate(
+    model: Any, placement: Placement, prompts: Sequence[Sequence[int]], stops: Sequence[int], most: int
+) -> list[list[int]]:
+    """For one batch, each prompt's new tokens, up to and without its stop token."""
+    config = GenerationConfig(max_new_tokens=most, eos_token_id=list(stops), pad_token_id=stops[0], use_cache=True)
+    transformer = find_transformer(model)
+    with placement.autocast(), _only(config, transformer):
+        inputs = _inputs(model, [torch.tensor(prompt, device=placement.device) for prompt in prompts])
+        # PEFT's own handling of a learned prompt counts the padding as positions.
+        output = (transformer if learned_prompt(model).length else model).generate(**inputs, generation_config=config)
+    new = output[:, inputs["input_ids"].shape[1] if "input_ids" in inputs else 0 :].tolist()
+    return [tokens[: next((n for n, token in enumerate(tokens) if token in stops), None)] for tokens in new]
+
+
+def _inputs(model: Any, prompts: list[torch.Tensor]) -> dict[str, Any]:
+    def left_padded(rows: list[torch.Tensor]) -> torch.Tensor:
+        return pad_sequence(rows, batch_first=True, padding_side="left")
+
+    learned = learned_prompt(model)
+    mask = left_padded([tokens.new_ones(learned.embedded + len(tokens)) for tokens in prompts])
+    if learned.embedded:
+        own, virtual = [model.word_embeddings(tokens) for tokens in prompts], model.get_prompt(1)[0]
+        return {
+            "inputs_embeds": left_padded([torch.cat([virtual.to(e.dtype), e]) for e in own]),
+            "attention_mask": mask,
+        }
+    if not learned.length:
+        return {"input_ids": left_padded(prompts), "attention_mask": mask}
+    # The prefix counts as tokens that are already in the cache.
+    cached = mask.new_ones(len(prompts), learned.length)
+    return {
+        "input_ids": torch.cat([cached, left_padded(prompts)], dim=1),
+        "attention_mask": torch.cat([cached, mask], dim=1),
+        "past_key_values": model.get_prompt(len(prompts)),
+    }
+
+
+def pads_safely(model: Any) -> bool:
+    """Padding would feed a recurrent state, or push a prefix out of an attention window."""
+    transformer: Any = find_transformer(model)
+    learned, config = learned_prompt(model), transformer.config.get_text_config()
+    slides = learned.length and not learned.embedded and getattr(config, "sliding_window", None)
+    return not (slides or getattr(transformer, "_is_stateful", False))
+
+
+@contextmanager
+def _only(config: Any, transformer: Any) -> Iterator[None]:
+    """Transformers fills unset options, such as a repetition penalty, from the model's own settings."""
+    own, transformer.generation_config = transformer.generation_config, config
+    try:
+        yield
+    finally:
+        transformer.generation_config = own

@@ -1,0 +1,76 @@
+"""A scorer takes a prediction and its reference, and returns a number from 0 to 1."""
+
+import re
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+from lexp.spec import user_code
+from lexp.spec.errors import InputError
+
+Scorer = Callable[[str, str], Any]
+
+_PARTS = ("whole", "top", "bottom")
+_MARKER = re.compile(r"####|the (?:final )?answer is|\\boxed", re.IGNORECASE)
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+_NUMBER = re.compile(
+    rf"""
+    (?P<minus>(?<![\w)])[-\u2212\u2013])?  # After a digit or a word it subtracts, or is a hyphen.
+    (?:\\?[$€£¥₹]\ ?(?P<late_minus>[-\u2212])?)?
+    (?:
+        (?:(?P<whole>\d+)\ (?=\d+/\d))? (?P<top>{_DIGITS}) (?:\ ?/\ ?(?P<bottom>{_DIGITS}))?
+      | (?P<tex_whole>\d+)? \\[dt]?frac\{{(?P<tex_top>-?\d+)\}}\{{(?P<tex_bottom>\d+)\}}
+    )
+    (?!\\[dt]?frac|\d)
+    """,
+    re.VERBOSE,
+)
+
+
+def last_number(text: str) -> Fraction | None:
+    """The first number after the last `####`, "The answer is" or `\\boxed`. With none of these, the last number."""
+    text = text.replace("{,}", ",")
+    markers = list(_MARKER.finditer(text))
+    found = list(_NUMBER.finditer(text[markers[-1].end() :] if markers else text))
+    if not found:
+        return None
+    number = found[0 if markers else -1]
+    whole, top, bottom = ((number[part] or number[f"tex_{part}"] or "").replace(",", "") for part in _PARTS)
+    try:
+        size = Fraction(whole or 0) + Fraction(top) / Fraction(bottom or 1)
+    except (ZeroDivisionError, ValueError):
+        return None
+    return -size if number["minus"] or number["late_minus"] else size
+
+
+def final_number(prediction: str, reference: str) -> bool:
+    expected = last_number(reference)
+    return expected is not None and last_number(prediction) == expected
+
+
+def exact_match(prediction: str, reference: str) -> bool:
+    return prediction.strip() == reference.strip()
+
+
+_BUILT_IN: dict[str, Scorer] = {"final_number": final_number, "exact_match": exact_match}
+
+
+def scorer_name(chosen: str, references: Sequence[str]) -> str:
+    """`auto` compares numbers if nearly every reference ends in a marked one, or is one."""
+    if chosen != "auto":
+        return chosen
+    marked = (text for text in references if _MARKER.search(text) or _NUMBER.fullmatch(text.strip()))
+    numeric = sum(last_number(text) is not None for text in marked)
+    return "final_number" if numeric >= 0.9 * len(references) else "exact_match"
+
+
+def load_scorer(name: str) -> Callable[[str, str], float]:
+    scorer = _BUILT_IN.get(name) or user_code.load(name)
+
+    def checked(prediction: str, reference: str) -> float:
+        score = scorer(prediction, reference)
+        if not hasattr(score, "__float__") or not 0 <= float(score) <= 1:
+            raise InputError(f"scorer={name} returned {score!r}. It should return a number from 0 to 1, or a bool.")
+        return float(score)
+
+    return checked

@@ -1,0 +1,76 @@
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, get_peft_model
+
+from lexp.methods.base import Method
+from lexp.methods.quantised import check_base
+from lexp.methods.saved import with_adapter
+from lexp.methods.targets import choose_targets, fit_sizes
+from lexp.spec.errors import InputError, UnsupportedError, one_line, suggestion
+from lexp.spec.schema import Spec
+
+
+class Peft(Method):
+    """Any of PEFT's methods, by its type. `options` are the arguments of that type's config."""
+
+    def __init__(self, peft_type: str, **options: Any) -> None:
+        known = {kind.value: config for kind, config in PEFT_TYPE_TO_CONFIG_MAPPING.items()}
+        self.peft_type, self.options = str(peft_type).upper(), options
+        if self.peft_type not in known:
+            hint = suggestion(self.peft_type, known)
+            raise InputError(
+                f"method.args.peft_type={peft_type} is unknown.{hint} PEFT has {', '.join(sorted(known))}."
+            )
+        self._config_class = known[self.peft_type]
+        self._fields = [field.name for field in dataclasses.fields(self._config_class)]
+        for name in options.keys() - self._fields:
+            hint = suggestion(name, self._fields)
+            raise InputError(f"method.args.{name} is not a setting of {self._config_class.__name__}.{hint}")
+
+    def settings(self, model: Any, spec: Spec) -> dict[str, Any]:
+        """The config's arguments for this model."""
+        options = dict(self.options)
+        if options.get("target_modules"):
+            options["target_modules"] = choose_targets(model, options["target_modules"], "method.args.target_modules")
+        if options.get("adapter_layers") == "all":
+            options["adapter_layers"] = model.config.get_text_config().num_hidden_layers
+        return options
+
+    def prepare(self, model: Any, spec: Spec) -> Any:
+        settings = fit_sizes(model, {"task_type": "CAUSAL_LM"} | self.settings(model, spec))
+        try:
+            config = self._config_class(**settings)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"method={spec.method.name} refuses its settings. {one_line(error)}") from error
+        check_base(config, spec)
+        try:
+            return self._finish(get_peft_model(model, config), spec)
+        except (ValueError, TypeError, NotImplementedError) as error:
+            raise UnsupportedError(f"PEFT cannot put {self.peft_type} on this model. {one_line(error, 240)}") from error
+
+    def prepare_from(self, model: Any, adapter: Path, spec: Spec) -> Any:
+        config = PeftConfig.from_pretrained(adapter)
+        if config.peft_type.value != self.peft_type:
+            raise InputError(f"model.adapter is of type {config.peft_type.value}, not {self.peft_type}. Set method.")
+        for name in ("use_dora", "use_rslora"):
+            if bool(getattr(config, name, False)) != bool(self.options.get(name)):
+                raise InputError(f"model.adapter has {name}={getattr(config, name)}, unlike method={spec.method.name}.")
+        check_base(config, spec)
+        return self._finish(with_adapter(model, adapter, **self.changes_to_saved(spec)), spec)
+
+    def changes_to_saved(self, spec: Spec) -> dict[str, Any]:
+        """Settings that this run decides, though it starts from a saved adapter."""
+        return {}
+
+    def _finish(self, adapted: Any, spec: Spec) -> Any:
+        for module in adapted.modules():
+            # Autocast would cast the adapters' input straight back.
+            if spec.precision.mixed and self.peft_type == "LORA" and hasattr(module, "cast_input_dtype_enabled"):
+                module.cast_input_dtype_enabled = False
+        return adapted
+
+    def save(self, model: Any, folder: Path) -> None:
+        # The base's embeddings never change, and PEFT's own check for that asks the hub.
+        model.save_pretrained(folder, save_embedding_layers=False)

@@ -1,0 +1,1 @@
+"""Compare results: statistics, the table, the page and exports."""

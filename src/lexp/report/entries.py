@@ -1,0 +1,157 @@
+"""Cells as the rows of a comparison. Finished cells that differ only in `seed` are one row."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lexp.report import statistics
+from lexp.report.labels import distinguishing, label, typed_settings
+from lexp.report.statistics import Estimate, Scores
+from lexp.results import lines
+from lexp.results.folder import CellFolder, find_cells
+from lexp.results.record import Result
+from lexp.spec.digest import digest
+from lexp.spec.errors import InputError
+from lexp.spec.flat import flat_settings
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    folder: CellFolder
+    result: Result
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return flat_settings(self.result.spec)
+
+    @cached_property
+    def steps(self) -> list[lines.Line]:
+        return lines.read(self.folder.steps_file)
+
+    def alike(self, *apart_from: str) -> str:
+        """Equal for runs that differ in no more than these settings."""
+        conditions = {key: value for key, value in self.result.environment.items() if key != "versions"}
+        rate = None if "lr" not in apart_from else self.result.spec["lr"]
+        return digest([{k: v for k, v in self.settings.items() if k not in apart_from}, rate, conditions])
+
+
+@dataclass(eq=False)
+class Entry:
+    runs: list[Run]
+    settings: dict[str, str] = field(default_factory=dict)
+    """What sets this row apart from the others."""
+
+    @property
+    def first(self) -> Result:
+        return self.runs[0].result
+
+    @property
+    def ok(self) -> bool:
+        return self.first.status == "ok"
+
+    @property
+    def label(self) -> str:
+        return label(self.settings)
+
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        found = {}
+        for metric in self.first.metrics:
+            values = [value for run in self.runs if (value := run.result.metrics.get(metric)) is not None]
+            if len(values) == len(self.runs):
+                found[metric] = statistics.over_seeds(values)
+        for metric, split in (("accuracy", None), ("eval_accuracy", "validation")):
+            if metric in found and (marks := self.marks(split)) is not None:
+                found[metric] = statistics.accuracy(marks)
+        return found
+
+    def value(self, metric: str) -> float:
+        return self.estimates[metric].value
+
+    def has(self, metric: str) -> bool:
+        return self.ok and metric in self.estimates
+
+    def marks(self, split: str | None = None) -> Scores | None:
+        """Each seed's score on each question; by default of the split that `accuracy` reports."""
+        found = [
+            scores.marks.get(split or scores.reported_split) for run in self.runs if (scores := run.folder.scores())
+        ]
+        return np.array(found) if len(found) == len(self.runs) and all(found) else None
+
+    def losses(self) -> Scores | None:
+        found = [losses for run in self.runs if (losses := run.folder.held_out())]
+        return statistics.loss_scores(found) if len(found) == len(self.runs) else None
+
+    @property
+    def notes(self) -> list[str]:
+        error = self.first.error
+        if self.first.status == "failed":
+            error = f"{error} Log: {self.runs[0].folder.log_file}"
+        return list(dict.fromkeys([*([error] if error else []), *(n for run in self.runs for n in run.result.notes)]))
+
+
+def load_runs(paths: Sequence[Path]) -> list[Run]:
+    """In the order in which they started. A result that a rerun replaced counts only if it is named itself."""
+    runs: dict[Path, Run] = {}
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path}: no such folder. Name the folder that holds the results.")
+        root = (path.parent if path.name == "result.json" else path).resolve()
+        for folder in find_cells(root):
+            replaced = folder.path != root and re.search(r"\.earlier-\d+$", folder.path.name)
+            if not replaced and (result := folder.result()) is not None:
+                runs[folder.path] = Run(folder, result)
+    if not runs:
+        raise InputError(f"There is no finished cell in {', '.join(map(str, paths))}.")
+    return sorted(runs.values(), key=lambda run: run.result.started_at or 0)
+
+
+def collapse_seeds(runs: Iterable[Run]) -> list[Entry]:
+    groups: dict[object, list[Run]] = {}
+    for run in runs:
+        key, repeat = run.alike("seed") if run.result.status == "ok" else run, 0
+        # The same seed run twice is no new sample.
+        while any(other.settings["seed"] == run.settings["seed"] for other in groups.get((key, repeat), [])):
+            repeat += 1
+        groups.setdefault((key, repeat), []).append(run)
+    entries = [Entry(group) for group in groups.values()]
+    several_seeds = any(len(entry.runs) > 1 for entry in entries)
+    described = [_described(entry, several_seeds) for entry in entries]
+    for entry, settings in zip(entries, _told_apart(entries, described), strict=True):
+        entry.settings = settings
+    return entries
+
+
+def _described(entry: Entry, several_seeds: bool) -> dict[str, str]:
+    typed = typed_settings(entry.first.overrides, entry.first.spec.get("label"))
+    if several_seeds and entry.ok:
+        typed.pop("seed", None)
+    return {key: value for key, value in typed.items() if key not in ("name", "output_dir", "rerun")}
+
+
+def _told_apart(entries: list[Entry], described: list[dict[str, str]]) -> list[dict[str, str]]:
+    keys = dict.fromkeys(key for settings in described for key in settings)
+    if "label" not in keys:
+        for entry, settings in zip(entries, described, strict=True):
+            in_use = entry.runs[0].settings
+            settings |= {key: str(in_use[key]) for key in keys.keys() - settings.keys() - {"seed"} if key in in_use}
+    namesakes: dict[str, list[int]] = {}
+    for position, settings in enumerate(described):
+        namesakes.setdefault(digest(settings), []).append(position)
+    for positions in namesakes.values():
+        hidden = [_every_condition(entries[position]) for position in positions] if len(positions) > 1 else []
+        for position, differing in zip(positions, distinguishing(hidden), strict=False):
+            described[position] |= differing
+    shown = distinguishing(described, order=list(keys))
+    return shown if shown[0] else [{"method": entry.first.spec["method"]["name"]} for entry in entries]
+
+
+def _every_condition(entry: Entry) -> dict[str, str]:
+    run = entry.runs[0]
+    about = {key: run.result.environment.get(key) for key in ("device", "training_data")}
+    return {key: str(value) for key, value in (run.settings | about).items() if key != "seed" and value is not None}

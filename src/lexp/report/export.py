@@ -1,0 +1,66 @@
+"""The table as CSV and as Markdown. Users' text stays text in both."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from lexp.report.comparison import Comparison
+from lexp.report.grid import grid_of
+from lexp.results.metrics import METRICS
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_MARKDOWN = re.compile(r"[\\`*|<>&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])")
+
+
+def as_csv(comparison: Comparison) -> str:
+    """A line for each row of the table, with every setting, every metric unrounded, and the ends of intervals."""
+    rows: list[dict[str, Any]] = [{"label": row.label} for row in comparison.untrained]
+    for entry in comparison.entries:
+        seeds = " ".join(str(run.settings["seed"]) for run in entry.runs)
+        about = {"label": entry.label, "status": entry.first.status, "verdict": comparison.verdicts.get(entry)}
+        rows.append(about | entry.runs[0].settings | {"seed": seeds})
+    leading = dict.fromkeys(["label", "status", "verdict", *(key for row in rows for key in row)])
+
+    for row, estimates in zip(
+        rows, (each.estimates for each in (*comparison.untrained, *comparison.entries)), strict=True
+    ):
+        for metric, (value, low, high) in estimates.items():
+            row[metric] = int(value) if value.is_integer() else value
+            row |= {} if low is None else {f"{metric}_low": low, f"{metric}_high": high}
+    for row, entry in zip(rows[len(comparison.untrained) :], comparison.entries, strict=True):
+        if gap := comparison.gaps.get(entry):
+            row |= {"gap_to_best": gap.value, "gap_to_best_low": gap.low, "gap_to_best_high": gap.high}
+        notes = [note for run in entry.runs for note in run.result.notes] + comparison.warnings
+        row |= {"error": entry.first.error, "notes": " ".join(dict.fromkeys(notes))}
+
+    present = {key for row in rows for key in row}
+    figures = [f"{name}{end}" for name in (*METRICS, "gap_to_best") for end in ("", "_low", "_high")]
+    columns = [*leading, *(name for name in figures if name in present or name in METRICS), "error", "notes"]
+    text = io.StringIO()
+    csv.writer(text).writerows([list(map(_inert, columns)), *([_inert(row.get(c)) for c in columns] for row in rows)])
+    return text.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet runs a cell that opens with one of these signs, and some split cells at semicolons and tabs."""
+    if not isinstance(value, str) or _NUMBER.fullmatch(value):
+        return value
+    return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@]|^[\t\r])", r"\1'", value)
+
+
+def as_markdown(comparison: Comparison) -> str:
+    grid = grid_of(comparison)
+
+    def line(cells: Sequence[str]) -> str:
+        return f"| {' | '.join(map(_escaped, cells))} |"
+
+    rule = "|" + "---|" * len(grid.word_headings) + "---:|" * len(grid.figure_headings)
+    table = [line(grid.word_headings + grid.figure_headings), rule, *(line(r.words + r.figures) for r in grid.rows)]
+    remarks = [*grid.legend, *grid.footnotes, *(f"Warning: {warning}" for warning in comparison.warnings)]
+    return "\n\n".join(["\n".join(table), *map(_escaped, remarks)]) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", " ".join(text.split()))

@@ -1,0 +1,22 @@
+"""Name cells by what sets them apart."""
+
+from collections.abc import Mapping, Sequence
+
+
+def distinguishing(cells: Sequence[Mapping[str, str]], order: Sequence[str] = ()) -> list[dict[str, str]]:
+    """For each cell, its value of every key that varies among the cells."""
+    keys = dict.fromkeys([*order, *(key for cell in cells for key in cell)])
+    varying = [key for key in keys if len({cell.get(key) for cell in cells}) > 1]
+    return [{key: cell.get(key, "") for key in varying} for cell in cells]
+
+
+def label(settings: Mapping[str, str]) -> str:
+    return " ".join(value if key == "label" else f"{key}={value}" for key, value in settings.items() if value)
+
+
+def typed_settings(overrides: Sequence[str], own_label: str | None) -> dict[str, str]:
+    """A label stands for all of a cell's overrides but those that any study may be swept over."""
+    typed = dict(override.partition("=")[::2] for override in overrides)
+    return (
+        {"label": own_label} | {key: typed[key] for key in ("lr_scale", "seed") if key in typed} if own_label else typed
+    )

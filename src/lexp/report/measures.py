@@ -1,0 +1,61 @@
+"""How each metric is named and shown, and which way is better."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from lexp.report.statistics import Estimate
+from lexp.results.units import show_bytes, show_count, show_duration, show_figure
+
+LOWER, HIGHER = -1, 1
+
+
+class Measure(NamedTuple):
+    title: str
+    better: int
+    show: Callable[[float], str]
+    unit: str = ""
+    """On a plot's axis, where values are multiplied by `scale`."""
+    scale: float = 1
+
+
+_loss, _share = "{:.4f}".format, "{:.1%}".format
+
+MEASURES = {
+    "eval_loss_before": Measure("loss before", LOWER, _loss),
+    "eval_loss": Measure("loss after", LOWER, _loss),
+    "accuracy": Measure("accuracy", HIGHER, _share, "%", 100),
+    "forgetting": Measure("forgetting", LOWER, "{:+.4f}".format),
+    "tokens_per_sec": Measure("tokens/s", HIGHER, show_figure),
+    "memory_peak_bytes": Measure("peak memory", LOWER, show_bytes, "MiB", 2**-20),
+    "model_tflops": Measure("TFLOPs", HIGHER, show_figure),
+    "mfu": Measure("MFU", HIGHER, _share, "%", 100),
+    "trainable_params": Measure("trainable params", LOWER, show_count),
+    "eval_accuracy": Measure("validation accuracy", HIGHER, _share, "%", 100),
+    "train_loss": Measure("training loss", LOWER, _loss),
+    "samples_per_sec": Measure("examples/s", HIGHER, show_figure),
+    "step_time_sec": Measure("step time", LOWER, show_figure, "s"),
+    "hardware_tflops": Measure("hardware TFLOPs", HIGHER, show_figure),
+    "memory_reserved_max_bytes": Measure("most memory held", LOWER, show_bytes, "MiB", 2**-20),
+    "memory_reserved_avg_bytes": Measure("mean memory held", LOWER, show_bytes, "MiB", 2**-20),
+    "memory_reserved_p99_bytes": Measure("p99 memory held", LOWER, show_bytes, "MiB", 2**-20),
+    "file_size_bytes": Measure("file size", LOWER, show_bytes, "MiB", 2**-20),
+    "total_params": Measure("total params", LOWER, show_count),
+    "total_flops": Measure("total FLOPs", LOWER, "{:.3g}".format, "PFLOP", 1e-15),
+    "train_time_sec": Measure("training time", LOWER, show_duration, "s"),
+    "total_time_sec": Measure("total time", LOWER, show_duration, "s"),
+}
+TABLE_METRICS = list(MEASURES)[: list(MEASURES).index("trainable_params") + 1]
+ONLY_IF_MEASURED = ("accuracy", "forgetting")
+# The table would be too wide with an interval on every figure.
+_WITH_MARGIN = ("eval_loss", "forgetting", "tokens_per_sec")
+
+
+def show(metric: str, estimate: Estimate | None) -> str:
+    if estimate is None:
+        return "-"
+    measure, (value, low, high) = MEASURES[metric], estimate
+    if metric.endswith("accuracy") and low is not None and high is not None:
+        return f"{measure.show(value)} [{100 * low:.1f}, {100 * high:.1f}]"
+    if metric in _WITH_MARGIN and estimate.margin is not None:
+        return f"{measure.show(value)} ±{measure.show(estimate.margin).lstrip('+')}"
+    return measure.show(value)

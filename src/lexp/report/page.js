@@ -1,0 +1,255 @@
+"use strict";
+
+const data = JSON.parse(document.getElementById("data").textContent);
+const byId = (id) => document.getElementById(id);
+
+const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#6a4c93", "#7f7f2a", "#8c564b", "#333c4a"];
+const SYMBOLS = ["circle", "diamond", "square", "triangle-up"];
+const CURVES = {
+  loss: "training loss",
+  "eval/loss": "held-out loss",
+  "eval/accuracy": "validation accuracy (%)",
+  tokens_per_sec: "tokens/s",
+  memory_reserved_bytes: "memory held (MiB)",
+};
+const MOST_LABELS = 14;
+const methods = [...new Set(data.rows.filter((row) => row.ok).map((row) => row.method))];
+const settingKeys = Object.keys(data.rows.find((row) => row.settings).settings);
+let sorting = null;
+
+function element(tag, text, className) {
+  return Object.assign(document.createElement(tag), { textContent: text ?? "", className: className ?? "" });
+}
+
+// Plotly reads a subset of HTML in its labels.
+const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const value = (row, metric) => row.values[metric]?.[0];
+const naturally = new Intl.Collator("en", { numeric: true }).compare;
+const compareWords = (a, b) => (isNaN(a - b) ? naturally(a, b) : a - b);
+
+function axisTitle(metric) {
+  const { title, unit, better } = data.measures[metric];
+  return `${title}${unit ? ` (${unit})` : ""}, ${better > 0 ? "higher" : "lower"} is better`;
+}
+
+function plot(target, traces, layout) {
+  const frame = { font: { family: "system-ui, sans-serif", size: 13 }, margin: { t: 16, r: 16, b: 48, l: 64 } };
+  Plotly.react(target, traces, { ...frame, ...layout }, { responsive: true, displaylogo: false });
+}
+
+function matches(row, word) {
+  const own = [row.label, row.status, row.verdict].join(" ").toLowerCase();
+  // A whole setting matches only itself, so that batch=1 leaves out batch=16.
+  if (word.includes("=") && !word.endsWith("=")) return own.split(" ").includes(word);
+  return own.includes(word) || (row.notes ?? []).some((note) => note.toLowerCase().includes(word));
+}
+
+function shownRows() {
+  const words = byId("filter").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const rows = data.rows.filter((row) => words.every((word) => matches(row, word)));
+  return sorting ? rows.sort(sorting) : rows;
+}
+
+function sortBy(heading, key, compare, firstWay) {
+  const way = heading.ariaSort ? (heading.ariaSort === "ascending" ? -1 : 1) : firstWay;
+  for (const other of heading.parentNode.children) other.ariaSort = null;
+  heading.ariaSort = way > 0 ? "ascending" : "descending";
+  // What was not measured comes last either way.
+  sorting = (a, b) => (key(a) == null) - (key(b) == null) || (key(a) == null ? 0 : way * compare(key(a), key(b)));
+  draw();
+}
+
+function buildHeadings() {
+  const line = byId("table").tHead.insertRow();
+  const add = (title, className, key, compare, firstWay) => {
+    const heading = line.appendChild(element("th", "", className));
+    heading.appendChild(element("button", title)).onclick = () => sortBy(heading, key, compare, firstWay);
+  };
+  const { words, figures, metrics } = data.columns;
+  words.forEach((title, n) => add(title, "", (row) => row.words[n] || null, compareWords, 1));
+  metrics.forEach((metric, n) =>
+    add(figures[n], "figure", (row) => value(row, metric), (a, b) => a - b, -(data.measures[metric]?.better ?? 1)));
+  if (data.rows.some((row) => row.notes?.length)) line.appendChild(element("th", "notes"));
+}
+
+function drawTable(rows) {
+  const lines = rows.map((row) => {
+    const aside = row.untrained || row.verdict === "other rate";
+    const line = element("tr", "", aside ? "aside" : row.ok ? "" : "failed");
+    data.columns.words.forEach((title, n) => {
+      const own = { status: row.status, verdict: row.gap && `${row.verdict} (${row.gap})` }[title];
+      line.appendChild(element("td", own || row.words[n]));
+    });
+    for (const figure of row.figures) line.appendChild(element("td", figure, figure[0] === "*" ? "figure best" : "figure"));
+    if (row.notes?.length) line.appendChild(element("td", row.notes.join(" "), "notes"));
+    return line;
+  });
+  byId("table").tBodies[0].replaceChildren(...lines);
+  byId("count").textContent = `${rows.length} of ${data.rows.length} rows`;
+}
+
+function paretoFront(rows, x, y) {
+  const merit = (row, metric) => data.measures[metric].better * value(row, metric);
+  const front = [];
+  for (const row of [...rows].sort((a, b) => merit(b, x) - merit(a, x) || merit(b, y) - merit(a, y))) {
+    if (!front.length || merit(row, y) > merit(front.at(-1), y)) front.push(row);
+  }
+  return front;
+}
+
+function errorBars(rows, metric) {
+  const reach = (end) => rows.map(({ values: { [metric]: found } }) => Math.abs((found[end] ?? found[0]) - found[0]));
+  return { array: reach(2), arrayminus: reach(1), symmetric: false, thickness: 1, width: 0 };
+}
+
+function drawPareto(shown) {
+  const [x, y] = [byId("x").value, byId("y").value];
+  const rows = shown.filter((row) => row.ok && row.values[x] && row.values[y]);
+  const at = (some) => ({ x: some.map((row) => value(row, x)), y: some.map((row) => value(row, y)) });
+  const front = paretoFront(rows.filter((row) => row.verdict !== "other rate"), x, y);
+  const traces = [{ ...at(front), name: "Pareto front", mode: "lines", line: { dash: "dot", color: "#7a8494" }, hoverinfo: "skip", showlegend: false }];
+  methods.forEach((method, n) => {
+    const own = rows.filter((row) => row.method === method);
+    if (!own.length) return;
+    const named = (row) => rows.length <= MOST_LABELS || (front.length <= MOST_LABELS && front.includes(row));
+    const short = (row) => row.label.replace(`method=${method}`, "").trim() || method;
+    traces.push({
+      ...at(own),
+      name: plain(method),
+      mode: "markers+text",
+      text: own.map((row) => (named(row) ? plain(short(row)) : "")),
+      textposition: "top center",
+      textfont: { size: 11, color: "#5d6878" },
+      cliponaxis: false,
+      hovertext: own.map((row) => [plain(row.label), ...[y, x].map((m) => `${data.measures[m].title}: ${row.values[m][3]}`)].join("<br>")),
+      hoverinfo: "text",
+      error_x: errorBars(own, x),
+      error_y: errorBars(own, y),
+      marker: {
+        size: 10,
+        color: COLOURS[n % COLOURS.length],
+        symbol: SYMBOLS[Math.floor(n / COLOURS.length) % SYMBOLS.length],
+        opacity: own.map((row) => (row.verdict === "other rate" ? 0.3 : 1)),
+      },
+    });
+  });
+  const baselines = data.rows.filter((row) => row.untrained && row.values[y]);
+  plot("pareto", traces, {
+    height: 440,
+    showlegend: true,
+    xaxis: { title: { text: axisTitle(x) }, type: byId("log").checked ? "log" : "linear", zeroline: false },
+    yaxis: { title: { text: axisTitle(y) }, zeroline: false, automargin: true },
+    shapes: baselines.map((row) => ({
+      type: "line", xref: "paper", x0: 0, x1: 1, y0: value(row, y), y1: value(row, y),
+      line: { width: 1, color: "#b9c1cd" },
+      label: { text: plain(row.label), textposition: "start", font: { size: 11, color: "#5d6878" } },
+    })),
+  });
+}
+
+function drawHeatMap(shown) {
+  const [metric, down, across] = ["heat", "heat-rows", "heat-columns"].map((id) => byId(id).value);
+  const rows = shown.filter((row) => row.settings), { better } = data.measures[metric];
+  const levels = (key) => {
+    const found = [...new Set(rows.map((row) => row.settings[key]))];
+    return found.some(isNaN) ? found : found.sort(compareWords);
+  };
+  const [ys, xs] = [levels(down), levels(across)];
+  const squares = ys.map(() => xs.map(() => null));
+  const merit = (row) => (row?.ok && row.values[metric] ? better * value(row, metric) : -Infinity);
+  for (const row of rows) {
+    const line = squares[ys.indexOf(row.settings[down])], n = xs.indexOf(row.settings[across]);
+    if (!line[n] || merit(row) > merit(line[n])) line[n] = row;
+  }
+  const each = (pick) => squares.map((line) => line.map(pick));
+  const axis = (key, found) => ({
+    title: { text: plain(key) }, tickvals: found.map((_, n) => n), ticktext: found.map((level) => plain(level || "-")),
+    automargin: true, showgrid: false, zeroline: false, ticks: "",
+  });
+  const trace = {
+    type: "heatmap",
+    z: each((row) => (merit(row) > -Infinity ? value(row, metric) : null)),
+    text: each((row) => (row ? (row.ok ? row.values[metric]?.[3] ?? "-" : row.status) : "")),
+    texttemplate: xs.length * ys.length <= 400 ? "%{text}" : "",
+    hoverinfo: "text",
+    colorscale: [[0, "#e8f1f8"], [1, "#07507d"]],
+    reversescale: better < 0,
+    showscale: false,
+    xgap: 2,
+    ygap: 2,
+  };
+  const height = Math.min(900, 90 + 40 * ys.length);
+  plot("heatmap", [trace], { height, xaxis: axis(across, xs), yaxis: { ...axis(down, ys), autorange: "reversed" } });
+}
+
+function drawCurves(shown) {
+  const drawn = shown.filter((row) => row.curves?.loss[0].length);
+  if (!sorting && drawn.length > COLOURS.length) drawn.sort((a, b) => (a.place ?? 1e9) - (b.place ?? 1e9));
+  const rows = drawn.slice(0, COLOURS.length);
+  const key = rows.map((row, n) => {
+    const item = element("span", row.label);
+    item.style.borderColor = COLOURS[n];
+    return item;
+  });
+  const more = `The ${sorting ? "first" : "best"} ${rows.length} of ${drawn.length} rows. Filter or sort to see others.`;
+  byId("curve-key").replaceChildren(...key, element("div", drawn.length > rows.length ? more : "", "hint"));
+  for (const target of byId("curves").children) {
+    const name = target.dataset.curve;
+    const traces = rows.map((row, n) => ({
+      x: row.curves[name][0], y: row.curves[name][1], name: plain(row.label), hoverlabel: { namelength: -1 },
+      mode: row.curves[name][0].length < 12 ? "lines+markers" : "lines", line: { color: COLOURS[n], width: 1.5 }, marker: { size: 4 },
+    }));
+    const yaxis = { title: { text: CURVES[name] }, rangemode: name.includes("loss") ? "normal" : "tozero", automargin: true };
+    plot(target, traces, { height: 270, showlegend: false, xaxis: { title: { text: "step" }, zeroline: false }, yaxis });
+  }
+}
+
+function sayBestWithinLimit() {
+  const limit = parseFloat(byId("limit").value);
+  const fitting = data.rows.filter((row) => row.fit && value(row, "memory_reserved_max_bytes") <= limit * 1024);
+  const best = fitting.sort((a, b) => a.place - b.place)[0];
+  const sentence = best ? `Best within ${limit} GiB: ${best.fit}` : `No ranked cell fits within ${limit} GiB.`;
+  byId("within").textContent = isNaN(limit) ? "" : sentence;
+}
+
+function draw() {
+  const rows = shownRows();
+  drawTable(rows);
+  if (!byId("tradeoff").hidden) drawPareto(rows);
+  if (!byId("grid").hidden) drawHeatMap(rows);
+  drawCurves(rows);
+}
+
+function offer(id, options, chosen) {
+  byId(id).append(...options.map(([name, title]) => new Option(title, name, false, name === chosen)));
+  byId(id).onchange = draw;
+}
+
+function start() {
+  const metrics = Object.entries(data.measures).map(([name, { title }]) => [name, title]);
+  const axes = settingKeys.filter((key) => key !== "seed").map((key) => [key, key]);
+  byId("tradeoff").hidden = !metrics.length;
+  byId("grid").hidden = !metrics.length || axes.length < 2;
+  offer("x", metrics, "memory_peak_bytes");
+  offer("y", metrics, data.quality);
+  offer("heat", metrics, data.quality);
+  offer("heat-rows", axes, axes[0]?.[0]);
+  offer("heat-columns", axes, axes[1]?.[0]);
+  byId("log").onchange = byId("filter").oninput = draw;
+  byId("limit").value = data.limitGiB ?? "";
+  byId("limit").oninput = sayBestWithinLimit;
+  // The mark tells Excel that the file is UTF-8.
+  byId("csv").href = URL.createObjectURL(new Blob(["\ufeff", data.csv], { type: "text/csv" }));
+  byId("warnings").append(...data.warnings.map((warning) => element("li", warning)));
+  byId("legend").append(...data.legend.map((line) => element("p", line)));
+  for (const [name, facts] of Object.entries(data.setup)) {
+    byId("setup").append(element("dt", name), ...facts.map((fact) => element("dd", fact)));
+  }
+  for (const name of Object.keys(CURVES)) {
+    if (data.rows.some((row) => row.curves?.[name][0].length)) byId("curves").appendChild(element("div")).dataset.curve = name;
+  }
+  buildHeadings();
+  draw();
+}
+
+start();

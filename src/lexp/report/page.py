@@ -1,0 +1,158 @@
+"""One self-contained HTML page. Python works out every figure, and page.js only draws."""
+
+import html
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from importlib.resources import files
+from statistics import fmean
+from typing import Any
+
+from lexp.report.answer import LIMITED, answer, best_within, describe_fit
+from lexp.report.comparison import Comparison
+from lexp.report.entries import Entry
+from lexp.report.export import as_csv
+from lexp.report.grid import GridRow, grid_of
+from lexp.report.measures import MEASURES, show
+from lexp.report.statistics import Estimate
+from lexp.results import lines
+from lexp.results.metrics import EVAL_ACCURACY_SERIES, EVAL_LOSS_SERIES
+
+_MOST_POINTS, _MOST_POINTS_IN_ALL = 200, 40_000
+_STEP_CURVES = {"loss": 1.0, "tokens_per_sec": 1.0, "memory_reserved_bytes": 2.0**-20}
+
+
+def render_page(comparison: Comparison, memory_limit: int | None = None) -> str:
+    limits = {entry.first.spec.get("memory_limit") for entry in comparison.entries}
+    memory_limit = memory_limit or (limits.pop() if len(limits) == 1 else None)
+    names = dict.fromkeys(entry.first.spec["name"] for entry in comparison.entries)
+    assets = files("lexp.report")
+    parts = {
+        "title": html.escape(", ".join(names)),
+        "answer": "".join(f"<p>{html.escape(sentence)}</p>" for sentence in answer(comparison)),
+        "within": html.escape(best_within(comparison, memory_limit) if memory_limit else ""),
+        "style": (assets / "page.css").read_text(encoding="utf-8"),
+        "script": (assets / "page.js").read_text(encoding="utf-8"),
+        "plotly": (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
+        # With no "<" in it, nothing in the data can end its script element.
+        "data": json.dumps(_data(comparison, memory_limit), separators=(",", ":")).replace("<", "\\u003c"),
+    }
+    return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], (assets / "page.html").read_text(encoding="utf-8"))
+
+
+def _data(comparison: Comparison, memory_limit: int | None) -> dict[str, Any]:
+    grid, untrained = grid_of(comparison), iter(comparison.untrained)
+    points = min(_MOST_POINTS, max(20, _MOST_POINTS_IN_ALL // len(comparison.entries)))
+    places = {entry: place for place, entry in enumerate(comparison.ranking)}
+
+    def described(row: GridRow) -> dict[str, Any]:
+        cells = {"words": row.words, "figures": row.figures}
+        if (entry := row.entry) is None:
+            baseline = next(untrained)
+            return cells | {"label": baseline.label, "untrained": True, "values": _values(baseline.estimates)}
+        return cells | {
+            "label": entry.label,
+            "ok": entry.ok,
+            "status": entry.first.status,
+            "settings": entry.settings,
+            "method": entry.first.spec["method"]["name"],
+            "verdict": comparison.verdicts.get(entry),
+            "gap": _gap(comparison, entry),
+            "place": places.get(entry),
+            "fit": describe_fit(comparison, entry) if entry in places and entry.has(LIMITED) else None,
+            "notes": entry.notes,
+            "values": _values(entry.estimates),
+            "curves": _curves(entry, points),
+        }
+
+    measured = {metric for entry in comparison.entries if entry.ok for metric in entry.estimates}
+    return {
+        "measures": {
+            name: {"title": m.title, "better": m.better, "unit": m.unit}
+            for name, m in MEASURES.items()
+            if name in measured
+        },
+        "quality": comparison.quality,
+        "columns": {"words": grid.word_headings, "figures": grid.figure_headings, "metrics": comparison.metrics},
+        "rows": [described(row) for row in grid.rows],
+        "legend": grid.legend,
+        "warnings": comparison.warnings,
+        "limitGiB": memory_limit and memory_limit / 2**30,
+        "setup": _setup(comparison.entries),
+        "csv": as_csv(comparison),
+    }
+
+
+def _values(estimates: dict[str, Estimate]) -> dict[str, list[Any]]:
+    """Each is the value, the ends of its interval, and its text."""
+    return {
+        name: [*(None if end is None else _short(end * MEASURES[name].scale) for end in estimate), show(name, estimate)]
+        for name, estimate in estimates.items()
+        if name in MEASURES
+    }
+
+
+def _gap(comparison: Comparison, entry: Entry) -> str | None:
+    gap = comparison.gaps.get(entry)
+    if gap is None or gap.margin is None:
+        return None
+    if comparison.quality == "accuracy":
+        return f"{100 * gap.value:+.1f} ±{100 * gap.margin:.1f} points"
+    return f"{gap.value:+.4f} ±{gap.margin:.4f}"
+
+
+def _curves(entry: Entry, points: int) -> dict[str, list[list[float]]]:
+    steps = [step for run in entry.runs for step in run.steps]
+    series = [line for run in entry.runs for line in lines.read(run.folder.series_file)]
+    timed = [step for step in steps if not step.get("warmup")]
+    curves = {
+        k: _thinned(timed if k == "tokens_per_sec" else steps, k, scale, points) for k, scale in _STEP_CURVES.items()
+    }
+    for key, scale in ((EVAL_LOSS_SERIES, 1), (EVAL_ACCURACY_SERIES, 100)):
+        curves[key] = _thinned(series, key, scale, points)
+    return curves
+
+
+def _thinned(found: Sequence[lines.Line], key: str, scale: float, points: int) -> list[list[float]]:
+    """Steps and values, each a mean over the seeds and over a run of steps."""
+    known = [(line["step"], line[key]) for line in found if line.get(key) is not None]
+    steps = sorted({step for step, _ in known})
+    width = math.ceil(len(steps) / points)
+    ends = {step: steps[min(n - n % width + width, len(steps)) - 1] for n, step in enumerate(steps)}
+    bins: dict[int, list[float]] = {end: [] for end in ends.values()}
+    for step, value in known:
+        bins[ends[step]].append(value)
+    return [list(bins), [_short(fmean(values) * scale) for values in bins.values()]]
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.6g}")
+
+
+def _setup(entries: Sequence[Entry]) -> dict[str, list[str]]:
+    """What was run on what."""
+    found: dict[str, Counter[str]] = {}
+    runs = [run for entry in entries for run in entry.runs]
+    for run in runs:
+        spec, environment = run.result.spec, run.result.environment
+        revision, budget, threads = (environment.get(key) for key in ("model_revision", "budget", "threads"))
+        facts = {
+            "Model": (spec["model"]["id"] or spec["model"]["name"]) + (f" at {revision[:12]}" if revision else ""),
+            "Data": spec["data"]["path"] or spec["data"]["name"],
+            "Training": budget
+            and f"{budget:,} examples, {spec['global_batch']} to a step, {spec['schedule']} schedule",
+            "Scorer": environment.get("scorer"),
+            "Optimizer": spec["optimizer"]["name"],
+            "Precision": spec["precision"]["name"],
+            "Device": str(environment.get("device")) + (f", {threads} threads" if threads else ""),
+            "Versions": ", ".join(f"{name} {version}" for name, version in environment.get("versions", {}).items()),
+        }
+        for name, fact in facts.items():
+            if fact:
+                found.setdefault(name, Counter())[fact] += 1
+    return {
+        name: [fact if count == len(runs) else f"{fact} ({count} of {len(runs)} cells)" for fact, count in seen.items()]
+        for name, seen in found.items()
+    }

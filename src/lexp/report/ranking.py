@@ -1,0 +1,68 @@
+"""Which rows are fastest or smallest, beyond the noise."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TypeVar
+
+from lexp.report.entries import Entry
+from lexp.report.measures import MEASURES
+from lexp.results.pace import speed_noise, uneven_pace
+
+Item = TypeVar("Item")
+
+SIGMAS = 2
+# Steps within one run cannot show how much two processes differ, so these are the least that count.
+MIN_SPEED_GAP = 0.05
+MIN_MEMORY_GAP = 0.01
+
+
+def ranked(entries: Sequence[Entry], metric: str) -> list[Entry]:
+    return sorted((e for e in entries if e.has(metric)), key=lambda e: -MEASURES[metric].better * e.value(metric))
+
+
+def cheapest(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    """The leaders in each measure of cost."""
+
+    @cache
+    def noise(entry: Entry) -> float:
+        speed = entry.estimates["tokens_per_sec"]
+        between_seeds = (speed.margin or 0) / speed.value / SIGMAS
+        return max(between_seeds, *(speed_noise(run.steps) / math.sqrt(len(entry.runs)) for run in entry.runs))
+
+    def fastest(metric: str) -> list[Entry]:
+        return leaders(
+            ranked(entries, metric),
+            lambda a, b: speeds_differ((a.value(metric), noise(a)), (b.value(metric), noise(b))),
+        )
+
+    def smallest(metric: str, gap: float) -> list[Entry]:
+        return leaders(ranked(entries, metric), lambda a, b: relative_gap(a.value(metric), b.value(metric)) > gap)
+
+    # An uneven cell's mean hides how fast it can go, so nothing is sure to beat it.
+    even = not any(uneven_pace(run.steps) for entry in entries if entry.ok for run in entry.runs)
+    best = {metric: fastest(metric) if even else [] for metric in ("tokens_per_sec", "model_tflops", "mfu")}
+    return best | {
+        "memory_peak_bytes": smallest("memory_peak_bytes", MIN_MEMORY_GAP),
+        "trainable_params": smallest("trainable_params", 0),
+    }
+
+
+def leaders(order: Sequence[Item], differ: Callable[[Item, Item], bool]) -> list[Item]:
+    """Of items ranked best first: the best and its ties, if all of them are clear of all the rest."""
+    for size in range(1, len(order)):
+        top, rest = order[:size], order[size:]
+        if size > 1 and differ(top[0], top[-1]):
+            break
+        if all(differ(leader, other) for leader in reversed(top) for other in rest):
+            return list(top)
+    return []
+
+
+def relative_gap(first: float, second: float) -> float:
+    return abs(first - second) / max(abs(first), abs(second)) if first != second else 0.0
+
+
+def speeds_differ(first: tuple[float, float], second: tuple[float, float]) -> bool:
+    """Each is a rate and its relative standard error."""
+    return relative_gap(first[0], second[0]) > max(MIN_SPEED_GAP, SIGMAS * math.hypot(first[1], second[1]))

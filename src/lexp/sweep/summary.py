@@ -1,0 +1,50 @@
+"""Compare a sweep's cells, and leave the report on disk and in MLflow."""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from lexp.report.comparison import Comparison
+from lexp.report.entries import Run
+from lexp.report.page import render_page
+from lexp.results import atomic
+from lexp.spec.digest import digest
+from lexp.sweep.cell import cell_lock
+from lexp.sweep.runner import Outcome
+from lexp.tracking.forwarder import Forwarder
+
+
+def compare(outcomes: Sequence[Outcome]) -> Comparison:
+    """A skipped cell is shown as this command named it, whichever command trained it."""
+    runs = []
+    for outcome in outcomes:
+        cell, result = outcome.cell, outcome.result
+        environment = {key: value for key, value in result.environment.items() if key != "global_batch_asked"}
+        as_asked = {
+            "overrides": cell.overrides,
+            "spec": cell.recorded_spec(),
+            "notes": list(dict.fromkeys([*cell.notes(), *result.notes])),
+            "environment": environment | cell.raised_batch(),
+        }
+        runs.append(Run(outcome.folder, result.model_copy(update=as_asked)))
+    return Comparison(runs)
+
+
+def leave_report(comparison: Comparison, forwarder: Forwarder) -> Path:
+    """The page is megabytes long, so only the best cell's run carries it."""
+    best = (comparison.ranking or comparison.entries)[0].runs[0]
+    output_dir, cells = best.folder.path.parent, sorted(run.result.cell for e in comparison.entries for run in e.runs)
+    name = re.sub(r"[^\w.-]+", "-", best.result.spec["name"]).strip(".-")[:40]
+    page = output_dir / "reports" / f"{name}-{digest(cells)[:8]}.html"
+    page.parent.mkdir(exist_ok=True)
+    with cell_lock(output_dir, best.result.cell):
+        atomic.write_text(page, render_page(comparison))
+        with atomic.replacing(best.folder.report_file) as scratch:
+            try:
+                os.link(page, scratch)
+            except OSError:
+                shutil.copy(page, scratch)
+        forwarder.attach_report(best.folder, best.result.spec["name"])
+    return page

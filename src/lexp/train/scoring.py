@@ -1,0 +1,74 @@
+"""Score a model by what it generates: on the held-out set during training, and on everything at the end."""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lexp.callbacks.monitor import log_figures
+from lexp.data.batches import HeldOutBatches
+from lexp.data.corpus import Corpus
+from lexp.evaluation.exam import Exam
+from lexp.evaluation.losses import losses_on
+from lexp.ops.forward import Forward
+from lexp.results import atomic
+from lexp.results.folder import CellFolder
+from lexp.results.metrics import EVAL_ACCURACY_SERIES
+from lexp.results.record import Prediction, Scores
+from lexp.train.status import CellStatus
+
+
+class ValidationAccuracy(Callback):
+    """The untrained model and the final one are scored elsewhere."""
+
+    def __init__(self, exam: Exam) -> None:
+        self._exam = exam
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        def stop_if_asked(_: int) -> None:
+            if trainer.received_sigterm:
+                raise SIGTERMException
+
+        if pl_module.first_step < trainer.global_step < pl_module.steps.total:
+            answers = self._exam.sit(pl_module.model, pl_module.forward_pass.placement, "validation", stop_if_asked)
+            accuracy = fmean(answer.score for answer in answers)
+            pl_module.log("eval_accuracy", accuracy, logger=False)
+            log_figures(trainer, {EVAL_ACCURACY_SERIES: accuracy})
+
+
+def final_scores(
+    forward: Forward, corpus: Corpus, exam: Exam | None, batch: int, enter: Callable[[str], None]
+) -> tuple[Scores, list[Prediction]]:
+    def say_progress(name: str, total: int, done: int) -> None:
+        enter(f"answering {name} questions ({done}/{total})")
+
+    forward.model.eval()
+    scores, predictions = Scores(), []
+    if exam is not None:
+        for name, questions in exam.questions.items():
+            answers = exam.sit(forward.model, forward.placement, name, partial(say_progress, name, len(questions)))
+            scores.marks[name] = [answer.score for answer in answers]
+            predictions += answers
+    if corpus.unrelated is not None:
+        enter("measuring forgetting")
+        scores.unrelated_loss = losses_on(forward, HeldOutBatches(corpus.unrelated, batch)).mean
+    return scores, predictions
+
+
+def record_scores(folder: CellFolder, status: CellStatus, scores: Scores, predictions: list[Prediction]) -> None:
+    atomic.write_text(folder.scores_file, scores.model_dump_json())
+    if predictions:
+        atomic.write_text(folder.predictions_file, "".join(each.model_dump_json() + "\n" for each in predictions))
+    before = baseline.scores if (baseline := folder.baseline()) else Scores()
+    status.measure(
+        {
+            "accuracy": scores.accuracy(scores.reported_split),
+            "accuracy_before": before.accuracy(scores.reported_split),
+            "eval_accuracy": scores.accuracy("validation"),
+        }
+    )
+    if scores.unrelated_loss is not None and before.unrelated_loss is not None:
+        status.measure({"forgetting": scores.unrelated_loss - before.unrelated_loss})

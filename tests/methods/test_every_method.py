@@ -1,0 +1,143 @@
+"""Every method trains, resumes, reloads with stock PEFT, generates, and agrees on both paths."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from lexp.cli.conf_folders import ConfFolders
+from lexp.data.batches import MicroBatch
+from lexp.data.store import load_examples
+from lexp.evaluation.generate import generate
+from lexp.results import lines
+from lexp.results.folder import CellFolder
+from lexp.spec.errors import UnsupportedError
+from support import faults
+from support.in_process import assembled, job_for, train
+from support.models import gradients, random_examples
+
+ADAPTERS = [name for name in ConfFolders().options("method") if name not in ("full", "qlora", "peft")]
+BY_CONFIG = "peft method.args.peft_type=HRA method.args.r=4 method.args.target_modules=all-linear"
+# Weights large enough that attention is far from uniform, and a mistake in it shows.
+TINY = "model=tiny model.architecture.initializer_range=0.15 data.train_size=12 data.eval_size=4 steps=8"
+BATCH = MicroBatch.of(random_examples())
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def loss_and_gradients(forward):
+    with forward.active():
+        loss = forward.losses(BATCH).total
+        return loss.item(), gradients(forward.model, loss)
+
+
+def stock_logits(model, tokens):
+    return model(input_ids=torch.tensor(np.array([tokens]), dtype=torch.long)).logits[0, -len(tokens) :]
+
+
+@pytest.mark.parametrize("method", [*ADAPTERS, BY_CONFIG])
+def test_trains_resumes_and_reloads(tmp_path, monkeypatch, method):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(faults.__file__, tmp_path)
+    command = f"{TINY} method={method} checkpoint_every=3 {faults.fault('error', at=5, armed_by='armed')}"
+    unbroken, resumed = (job_for(command, tmp_path / name) for name in ("unbroken", "resumed"))
+    metrics = train(unbroken)
+    assert metrics["eval_loss"] < metrics["eval_loss_before"]
+
+    (tmp_path / "armed").touch()
+    with pytest.raises(RuntimeError, match="a fault"):
+        train(resumed)
+    assert train(resumed)["eval_loss"] == metrics["eval_loss"]
+    first, second = ([line["loss"] for line in lines.read(j.folder / "metrics.jsonl")] for j in (unbroken, resumed))
+    assert first == second
+
+    folder = CellFolder(resumed.folder)
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder.random_base), folder.weights).eval()
+    losses = []
+    for ids, trained in load_examples(folder.held_out_tokens):
+        targets = torch.tensor(ids[1:].astype(int))
+        losses += torch.nn.functional.cross_entropy(stock_logits(model, ids)[:-1], targets, reduction="none")[
+            trained[1:]
+        ]
+    assert torch.stack(losses).mean().item() == pytest.approx(metrics["eval_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("method", ADAPTERS)
+def test_the_whole_fast_path_is_used_and_exact(tmp_path, method):
+    plain, _ = assembled(job_for(f"{TINY} method={method} fast=false", tmp_path))
+    expected_loss, expected = loss_and_gradients(plain)
+    assert max(gradient.abs().max() for gradient in expected.values()) > 0
+    for memory in ("default", "recompute")[: 1 if method == "prefix_tuning" else 2]:
+        fast, fallbacks = assembled(job_for(f"{TINY} method={method} memory={memory}", tmp_path))
+        assert fallbacks == []
+        loss, found = loss_and_gradients(fast)
+        assert loss == pytest.approx(expected_loss, rel=1e-5)
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("method", ["full", *ADAPTERS])
+def test_generation_is_greedy_decoding_at_any_batch_size(tmp_path, method):
+    forward, _ = assembled(job_for(f"{TINY} method={method}", tmp_path))
+    model, prompts = forward.model.eval(), [ids.tolist() for ids, _ in random_examples()]
+    expected = []
+    for prompt in prompts:
+        tokens = list(prompt)
+        for _ in range(5):
+            tokens.append(int(stock_logits(model, tokens)[-1].argmax()))
+        expected.append(tokens[len(prompt) :])
+    assert generate(model, forward.placement, prompts, [257], 5) == expected
+    assert generate(model, forward.placement, prompts[1:2], [257], 5) == expected[1:2]
+    stop = expected[0][3]
+    assert generate(model, forward.placement, prompts, [stop], 5)[0] == expected[0][: expected[0].index(stop)]
+
+
+NOT_QUANTISED = {"fourierft", "loha", "lokr", "vblora"}
+
+
+@pytest.mark.parametrize("settings", ["quantize=nf4", "quantize=int8", "precision=bf16", "precision=bf16_mixed"])
+@pytest.mark.parametrize("method", ADAPTERS)
+def test_smaller_types_follow_fp32_or_say_why_not(tmp_path, method, settings):
+    job = job_for(f"model=tiny method={method} {settings}", tmp_path)
+    if method in NOT_QUANTISED and "quantize" in settings:
+        with pytest.raises(UnsupportedError, match="Use quantize=none"):
+            assembled(job)
+        return
+    forward, _ = assembled(job)
+    loss, found = loss_and_gradients(forward)
+    expected_loss, expected = loss_and_gradients(assembled(job_for(f"model=tiny method={method}", tmp_path))[0])
+    assert loss == pytest.approx(expected_loss, rel=0.02)
+    assert {gradient.dtype for gradient in found.values()} == {torch.float32}
+    flat = [torch.cat([each[name].flatten() for name in expected]) for each in (found, expected)]
+    assert torch.cosine_similarity(*flat, dim=0) > 0.9
+    assert len(generate(forward.model.eval(), forward.placement, [[1, 2, 3], [4]], [257], 2)) == 2
+
+
+OTHER_MODELS = {
+    "gpt2": "{model_type:gpt2,n_embd:48,n_layer:2,n_head:4,vocab_size:258}",
+    "gpt_neox": "{model_type:gpt_neox,hidden_size:48,intermediate_size:96,num_hidden_layers:2,num_attention_heads:4}",
+}
+# PEFT lacks these for GPT-2's transposed layers, or for the architecture.
+NOT_ON = {"gpt2": {"loha", "lokr", "oft", "boft", "miss", "miss_bat"}, "gpt_neox": {"adaption_prompt"}}
+
+
+@pytest.mark.parametrize("kind", OTHER_MODELS)
+@pytest.mark.parametrize("method", ADAPTERS)
+def test_targets_suit_other_architectures(tmp_path, monkeypatch, method, kind):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "conf" / "model").mkdir(parents=True)
+    architecture = OTHER_MODELS[kind].replace(":", ": ")
+    (tmp_path / "conf" / "model" / "other.yaml").write_text(f"pretrained: false\narchitecture: {architecture}")
+    fast, plain = (job_for(f"model=other method={method} fast={choice}", tmp_path) for choice in ("true", "false"))
+    if method in NOT_ON[kind]:
+        with pytest.raises(UnsupportedError, match="PEFT cannot put"):
+            assembled(fast)
+        return
+    found = []
+    for job in (fast, plain):
+        forward, _ = assembled(job)
+        forward.model.eval()
+        found.append(loss_and_gradients(forward))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)

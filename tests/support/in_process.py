@@ -1,0 +1,45 @@
+"""A cell's model and training in this process, which is quicker than a worker where there are many cases."""
+
+import signal
+
+import torch
+
+from lexp.data.corpus import load_corpus
+from lexp.models.tokenizer import load_tokenizer
+from lexp.results.folder import CellFolder
+from lexp.results.record import Progress, Result
+from lexp.spec.job import Job
+from lexp.sweep.inputs import InputFinder
+from lexp.train import cell
+from lexp.train.assemble import assemble, build_method
+from lexp.train.status import CellStatus
+from support.specs import resolved
+
+
+def job_for(command, folder):
+    spec = resolved(command)
+    folder.mkdir(exist_ok=True)
+    return Job(task="train", spec=spec, inputs=InputFinder().inputs(spec), folder=folder, peak_tflops=1)
+
+
+def assembled(job):
+    """The forward pass, and the reasons for any fallback. The weights are nudged, since adapters start inert."""
+    corpus = load_corpus(job.spec, job.inputs, lambda: load_tokenizer(job.spec.model, job.inputs.model))
+    notes = []
+    forward = assemble(job, build_method(job.spec), corpus, notes.append)
+    with torch.no_grad():
+        for parameter in forward.model.parameters():
+            if parameter.requires_grad:
+                parameter += 0.03 * torch.randn_like(parameter)
+    return forward, notes
+
+
+def train(job):
+    folder, handler = CellFolder(job.folder), signal.getsignal(signal.SIGTERM)
+    folder.write_progress(Progress(draft=Result()))
+    status = CellStatus(folder, [])
+    try:
+        cell._train(job, status)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    return status.draft.metrics
