@@ -88,8 +88,9 @@ def test_generation_is_greedy_decoding_at_any_batch_size(tmp_path, method):
         for _ in range(5):
             tokens.append(int(stock_logits(model, tokens)[-1].argmax()))
         expected.append(tokens[len(prompt) :])
-    assert generate(model, forward.placement, prompts, [257], 5) == expected
-    assert generate(model, forward.placement, prompts[1:2], [257], 5) == expected[1:2]
+    unused = min(set(range(258)).difference(*expected))
+    assert generate(model, forward.placement, prompts, [unused], 5) == expected
+    assert generate(model, forward.placement, prompts[1:2], [unused], 5) == expected[1:2]
     stop = expected[0][3]
     assert generate(model, forward.placement, prompts, [stop], 5)[0] == expected[0][: expected[0].index(stop)]
 

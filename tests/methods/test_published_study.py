@@ -54,7 +54,9 @@ def test_it_has_those_runs_and_no_other(study):
 def test_parameters_and_protocol(study, label):
     spec, (trainable, rate) = study[label], PUBLISHED[label]
     with torch.device("meta"):
-        model = build_method(spec).prepare(random_model(spec.model, load_config(spec.model, ModelFiles())), spec)
+        base = random_model(spec.model, load_config(spec.model, ModelFiles()))
+    with torch.device("cpu" if label == "boft" else "meta"):  # BOFT reads its own permutations as it builds them.
+        model = build_method(spec).prepare(base, spec)
     assert count_parameters(model)["trainable_params"] == trainable
     assert (spec.learning_rate, spec.weight_decay) == ((rate, 0.01) if rate else (1e-4, 0.1))
     assert (spec.steps, spec.global_batch, spec.seq_len, spec.eval_every, spec.warmup) == (5000, 4, 768, 250, 0.1)

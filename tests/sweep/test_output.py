@@ -1,13 +1,15 @@
 import io
 import re
+from pathlib import Path
 
 from rich.console import Console
 
 from lexp.cli.compose import composing
 from lexp.cli.launch import launch
+from lexp.report.terminal import print_table
 from lexp.sweep.display import Display
 from lexp.sweep.runner import Sweep
-from lexp.sweep.table import print_table
+from lexp.sweep.summary import compare
 
 
 def test_the_table_shows_each_cells_figures_and_what_to_do_next(project):
@@ -22,6 +24,9 @@ def test_the_table_shows_each_cells_figures_and_what_to_do_next(project):
     assert "first look" in ran.out
     assert "method=lora,full lr=3e-3 data.train_size=4000" in ran.out
     assert re.search(r"MLflow: .*lexp ui", ran.out)
+    report = project.path / re.search(r"The report is (.*)", ran.out)[1]
+    attached = project.mlflow().download_artifacts(project.cell("method=full").result["mlflow_run_id"], "report.html")
+    assert "Best quality: method=full" in report.read_text() == Path(attached).read_text()
     assert "hardware=auto chose" in ran.err
     assert "precision=auto chose" in ran.err
     assert "GPU available" in project.logs()
@@ -42,11 +47,11 @@ def test_a_terminal_gets_live_progress_and_a_narrow_one_whole_figures(project, w
     screen = io.StringIO()
     console = Console(file=screen, force_terminal=True, force_interactive=True, width=100, _environ={"TERM": "xterm"})
     display = Display(console)
-    with composing(["model=tiny", "steps=200", "seed=0,1"]) as composer, Sweep(workers, display) as sweep, display:
+    with composing(["model=tiny", "steps=200", "batch=2,4"]) as composer, Sweep(workers, display) as sweep, display:
         launch(composer, sweep)
     assert re.search(r"step \d+/200, loss [\d.]+, \d+s left", screen.getvalue())
     assert re.search(r"cell 1/2, [\dms ]+ left", screen.getvalue())
 
     narrow = io.StringIO()
-    print_table(sweep.outcomes, Console(file=narrow, width=30))
-    assert f"{project.cell('seed=1').metrics['eval_loss']:.4f}" in narrow.getvalue()
+    print_table(compare(sweep.outcomes), Console(file=narrow, width=30))
+    assert f"{project.cell('batch=2').metrics['eval_loss']:.4f}" in narrow.getvalue()

@@ -55,8 +55,9 @@ def test_an_int8_base_trains(project):
 
 
 def test_optimizers_are_fused_on_the_fast_path_only():
-    assert build_optimizer(tiny_model(), resolved()).defaults["fused"]
-    assert not build_optimizer(tiny_model(), resolved("fast=false")).defaults["fused"]
+    for fast in (True, False):
+        optimizer = build_optimizer(resolved(f"fast={fast}"), [{"params": [torch.zeros(1)]}], lr=1)
+        assert bool(optimizer.defaults["fused"]) == fast
 
 
 def test_nf4_gradients_equal_those_of_the_dequantised_model_after_an_evaluation(tmp_path, monkeypatch):

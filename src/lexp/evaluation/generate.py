@@ -18,7 +18,7 @@ def generate(
 ) -> list[list[int]]:
     """For one batch, each prompt's new tokens, up to and without its stop token."""
     config = GenerationConfig(max_new_tokens=most, eos_token_id=list(stops), pad_token_id=stops[0], use_cache=True)
-    transformer = find_transformer(model)
+    transformer: Any = find_transformer(model)
     with placement.autocast(), _only(config, transformer):
         inputs = _inputs(model, [torch.tensor(prompt, device=placement.device) for prompt in prompts])
         # PEFT's own handling of a learned prompt counts the padding as positions.

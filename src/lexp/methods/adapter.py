@@ -5,6 +5,7 @@ from typing import Any
 from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, get_peft_model
 
 from lexp.methods.base import Method
+from lexp.methods.master_weights import keep_in_fp32
 from lexp.methods.quantised import check_base
 from lexp.methods.saved import with_adapter
 from lexp.methods.targets import choose_targets, fit_sizes
@@ -65,7 +66,11 @@ class Peft(Method):
         return {}
 
     def _finish(self, adapted: Any, spec: Spec) -> Any:
+        keep_in_fp32(adapted)
+        factors = getattr(adapted.active_peft_config, "boft_n_butterfly_factor", 1)
         for module in adapted.modules():
+            if any(len(rotation) < factors for rotation in getattr(module, "boft_R", {}).values()):
+                raise UnsupportedError("BOFT needs its CUDA extension for more than one butterfly factor.")
             # Autocast would cast the adapters' input straight back.
             if spec.precision.mixed and self.peft_type == "LORA" and hasattr(module, "cast_input_dtype_enabled"):
                 module.cast_input_dtype_enabled = False

@@ -1,6 +1,7 @@
 """Frozen bases in 4 or 8 bits, through bitsandbytes."""
 
 import importlib
+import logging
 import sys
 from typing import Any
 
@@ -33,7 +34,17 @@ def quantization_config(quantize: Quantization, products: torch.dtype) -> Any:
 
 
 def keep_trainable(model: torch.nn.Module) -> None:
-    """On AVX512-BF16 CPUs one evaluation would repack 4-bit layers, after which their gradients are wrong."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
+            # On such CPUs one evaluation would repack the layer, after which its gradients are wrong.
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+        if type(module).__name__ == "Linear8bitLt":
+            module.register_forward_pre_hook(_keep_scales)
+            # It warns of its cast to fp16 at every product.
+            logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+
+
+def _keep_scales(layer: Any, _: Any) -> None:
+    """On a CPU, PEFT's DoRA leaves the weight looking unused, and the layer would replace its scales with None."""
+    if layer.weight.SCB is None:
+        layer.weight.CB = None

@@ -135,8 +135,8 @@ def _untrained(entries: Sequence[Entry]) -> list[Untrained]:
     for entry in entries:
         if entry.runs[0].folder.baseline_file.exists():
             spec, conditions = entry.first.spec, entry.first.environment
-            start = spec["model"]["name"], spec["quantize"], spec["precision"]["name"], spec["data"]["name"]
-            starts.setdefault((*start, conditions.get("held_out"), conditions.get("questions")), entry)
+            names = spec["model"]["name"], spec["quantize"], spec["precision"]["name"], spec["data"]["name"]
+            starts.setdefault((*names, conditions.get("held_out"), conditions.get("questions")), entry)
     rows = []
     for start, entry in starts.items():
         baselines = [found for run in entry.runs if (found := run.folder.baseline())]

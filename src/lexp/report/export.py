@@ -23,9 +23,8 @@ def as_csv(comparison: Comparison) -> str:
         rows.append(about | entry.runs[0].settings | {"seed": seeds})
     leading = dict.fromkeys(["label", "status", "verdict", *(key for row in rows for key in row)])
 
-    for row, estimates in zip(
-        rows, (each.estimates for each in (*comparison.untrained, *comparison.entries)), strict=True
-    ):
+    measured = [row.estimates for row in comparison.untrained] + [entry.estimates for entry in comparison.entries]
+    for row, estimates in zip(rows, measured, strict=True):
         for metric, (value, low, high) in estimates.items():
             row[metric] = int(value) if value.is_integer() else value
             row |= {} if low is None else {f"{metric}_low": low, f"{metric}_high": high}

@@ -1,7 +1,7 @@
 """Intervals and paired tests, over scores laid out with a row for each seed and a column for each example.
 
 Seeds and examples are both samples, and every seed meets the same examples. A mean's variance is then the
-examples' share plus the seeds' share, and Satterthwaite's rule gives its degrees of freedom.
+examples' share plus the seeds' share.
 """
 
 import math
@@ -55,7 +55,7 @@ def accuracy(scores: Scores) -> Estimate:
     mean, size = float(scores.mean()), float(scores.shape[1])
     z = special.ndtri(_UPPER)
     if size > 1 and not (len(scores) == 1 and _is_binary(scores)):
-        variance = _combined([_of_examples(scores.mean(0)), _of_seeds(scores)])
+        variance = _combined(_of_examples(scores.mean(0)), _of_seeds(scores))
         if variance.amount > 0 and 0 < mean < 1:
             size = mean * (1 - mean) / variance.amount * (z / special.stdtrit(variance.freedom, _UPPER)) ** 2
     centre = (mean * size + z * z / 2) / (size + z * z)
@@ -69,7 +69,7 @@ def paired(first: Scores, second: Scores) -> Difference:
     gap = float(gaps.mean())
     if len(gaps) < 2:
         return Difference(Estimate(gap), 1.0)
-    variance = _combined([_of_examples(gaps), _of_seeds(first), _of_seeds(second)])
+    variance = _combined(_of_examples(gaps), _of_seeds(first), _of_seeds(second))
     if _is_binary(first.mean(0)) and _is_binary(second.mean(0)):
         wins, losses = int((gaps > 0).sum()), int((gaps < 0).sum())
         p_value = min(1.0, 2 * special.bdtr(min(wins, losses), wins + losses, 0.5)) if wins + losses else 1.0
@@ -117,10 +117,16 @@ def _of_seeds(scores: Scores) -> _Variance:
     return _Variance(max(0.0, between - scatter), seeds - 1)
 
 
-def _combined(parts: Sequence[_Variance]) -> _Variance:
-    amount = sum(part.amount for part in parts)
-    spread = sum(part.amount**2 / part.freedom for part in parts)
-    return _Variance(amount, amount**2 / spread if spread else 1)
+def _combined(examples: _Variance, *seeds: _Variance) -> _Variance:
+    """Welch's rule joins the seeds' shares.
+
+    Beside many examples it would trust a few seeds too far, so there the weights are Cochran and Cox's.
+    """
+    of_seeds = sum(part.amount for part in seeds)
+    doubt = sum(part.amount**2 / part.freedom for part in seeds) / of_seeds if of_seeds else 0
+    doubt += examples.amount / examples.freedom
+    amount = examples.amount + of_seeds
+    return _Variance(amount, amount / doubt if doubt else 1)
 
 
 def _around(value: float, variance: _Variance) -> Estimate:

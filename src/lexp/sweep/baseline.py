@@ -13,7 +13,7 @@ from lexp.sweep.cell import Cell
 from lexp.sweep.supervise import last_words
 from lexp.sweep.workers import Workers
 
-_DECIDED_BY = {"model", "data", "seq_len", "precision", "quantize", "scorer", "generation"}
+_DECIDED_BY = {"model", "data", "seq_len", "precision", "quantize", "scorer"}
 
 
 class BaselineError(Exception):
@@ -34,6 +34,11 @@ def provide_baseline(cell: Cell, folder: CellFolder, workers: Workers, on_start:
 
     if spec.generates or spec.data.forgetting_path:
         drawn_by = None if spec.model.pretrained else spec.seed
-        settings = [spec.model_dump(include=_DECIDED_BY), drawn_by, own_code(spec).get(spec.scorer)]
+        settings = [
+            spec.model_dump(include=_DECIDED_BY),
+            spec.generation.max_new_tokens,
+            drawn_by,
+            own_code(spec).get(spec.scorer),
+        ]
         found = cached("baselines", [settings, cell.inputs.content(), cell.device.label, cell.versions], build)
         shutil.copy(CellFolder(found).baseline_file, folder.baseline_file)

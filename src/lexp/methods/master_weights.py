@@ -1,0 +1,30 @@
+"""Keep an adapter's weights in fp32 where PEFT leaves them in the base's type, which rounds updates away."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def keep_in_fp32(model: nn.Module) -> None:
+    for module in model.modules():
+        own = module.named_parameters(recurse=False)
+        if types := {name: p.dtype for name, p in own if p.requires_grad and p.dtype != torch.float32}:
+            _train_in_fp32(module, types)
+
+
+def _train_in_fp32(module: nn.Module, types: dict[str, torch.dtype]) -> None:
+    """During its forward, the module sees a copy in the old type. The names stay, so PEFT saves it as usual."""
+
+    def show_copies(*_: Any) -> None:
+        for name, dtype in types.items():
+            vars(module)[name] = module.get_parameter(name).to(dtype)
+
+    def hide_copies(*_: Any) -> None:
+        for name in types:
+            vars(module).pop(name, None)
+
+    for name in types:
+        module.get_parameter(name).data = module.get_parameter(name).data.float()
+    module.register_forward_pre_hook(show_copies)
+    module.register_forward_hook(hide_copies, always_call=True)

@@ -1,0 +1,112 @@
+import csv
+import io
+
+import pytest
+from scipy import stats
+
+from lexp.report.answer import answer
+from lexp.report.comparison import Comparison
+from lexp.report.entries import load_runs
+from support.results import right, write_cell
+
+
+def compared(root):
+    return Comparison(load_runs([root]))
+
+
+def verdicts(comparison):
+    return {entry.label: comparison.verdicts.get(entry) for entry in comparison.entries}
+
+
+def test_seeds_collapse_and_their_spread_decides_what_is_real(tmp_path):
+    losses = {"lora": [1.0, 1.2, 1.1], "dora": [1.2, 1.1, 1.3], "ia3": [2.0, 2.1, 1.9]}
+    for method, own in losses.items():
+        for seed, loss in enumerate(own):
+            write_cell(tmp_path, method, loss=loss, seed=seed)
+    write_cell(tmp_path, "ia3", seed=3, status="oom", error="No room")
+    comparison = compared(tmp_path)
+    expected = {"method=lora": "tied", "method=dora": "tied", "method=ia3": "worse", "method=ia3 seed=3": None}
+    assert verdicts(comparison) == expected
+    interval = stats.ttest_1samp(losses["lora"], 0).confidence_interval()
+    assert comparison.entries[0].estimates["eval_loss"] == pytest.approx((1.1, *interval))
+    assert answer(comparison)[0] == "Best quality: method=lora, with a held-out loss of 1.1000 (tied with method=dora)."
+
+
+def test_pairing_separates_methods_whose_own_intervals_overlap(tmp_path):
+    write_cell(tmp_path, "lora", marks=right(50))
+    write_cell(tmp_path, "ia3", marks=right(42))
+    write_cell(tmp_path, "vera", marks=right(42, starting=40))
+    comparison = compared(tmp_path)
+    assert verdicts(comparison) == {"method=lora": "tied", "method=ia3": "worse", "method=vera": "tied"}
+    assert [(row.label, row.estimates["accuracy"].value) for row in comparison.untrained] == [("untrained", 0)]
+
+
+def test_a_rate_is_chosen_by_validation_and_never_by_test(tmp_path):
+    for scale, loss, count in ((0.3, 1.2, 90), (1, 1.0, 20), (3, 1.1, 80)):
+        write_cell(tmp_path, "lora", lr_scale=scale, loss=loss, marks=right(count))
+        write_cell(tmp_path, "ia3", lr_scale=scale, loss=2 - scale / 10, marks=right(50))
+    comparison = compared(tmp_path)
+    assert [entry.label for entry in comparison.ranking] == ["method=ia3 lr_scale=3", "method=lora lr_scale=1"]
+    assert list(verdicts(comparison).values()).count("other rate") == 4
+    (warning,) = comparison.warnings
+    assert warning.endswith("a better one may exist: method=ia3 lr_scale=3.")
+
+
+@pytest.mark.parametrize(
+    ("condition", "said", "is_ranked"),
+    [
+        ("held_out", "not comparable", False),
+        ("training_data", "differ in their training data", True),
+        ("tokenizer", "differ in their tokenizer", True),
+        ("budget", "number of examples", True),
+    ],
+)
+def test_unlike_cells_are_never_ranked_without_a_warning(tmp_path, condition, said, is_ranked):
+    write_cell(tmp_path, "lora", loss=1)
+    write_cell(tmp_path, "full", loss=2, environment={condition: 7})
+    comparison = compared(tmp_path)
+    assert said in comparison.warnings[0]
+    assert bool(comparison.ranking) == is_ranked
+
+
+def test_rows_that_were_typed_alike_are_told_apart_and_a_repeat_is_no_new_seed(tmp_path):
+    for device in ("A", "B", "B"):
+        write_cell(tmp_path, environment={"device": device})
+    assert [entry.label for entry in compared(tmp_path).entries] == ["device=A", "device=B", "device=B"]
+
+
+HOSTILE = ['=HYPERLINK("x")', "+1+1", "-2+3", "@SUM(A1)", "\t=1", "a;=1+1", "a|b\n<img src=x> *c* [d](e)"]
+
+
+def test_exports_keep_figures_exact_and_text_inert(project):
+    for text in HOSTILE:
+        write_cell(project.path, label=text, status="failed", error=text)
+    write_cell(project.path, label="fine", loss=1.23456789, metrics={"forgetting": -0.25})
+    rows = list(csv.DictReader(io.StringIO(project.succeed("export --format csv").out, newline="")))
+    assert (rows[-1]["eval_loss"], rows[-1]["forgetting"], rows[-1]["accuracy"]) == ("1.23456789", "-0.25", "")
+    assert [row["error"].replace("'", "") for row in rows[:-1]] == HOSTILE
+    for cell in (cell for row in rows[:-1] for value in row.values() for cell in value.split(";")):
+        assert not cell.startswith(("=", "+", "-", "@", "\t"))
+
+    project.succeed("export multirun --format markdown --out out/table.md")
+    from markdown_it import MarkdownIt
+
+    page = MarkdownIt().enable("table").render((project.path / "out" / "table.md").read_text())
+    assert page.count("<tr>") == len(HOSTILE) + 2
+    assert "<td>a|b &lt;img src=x&gt; *c* [d](e)</td>" in page
+    assert "<img" not in page
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("report nowhere", "no such folder"),
+        ("report conf", "no finished cell"),
+        ("report --memory-limit lots", "such as 12GiB"),
+        ("report --out conf", "is a folder"),
+    ],
+)
+def test_mistakes(project, command, message):
+    write_cell(project.path)
+    (project.path / "conf").mkdir()
+    assert message in project.refuse(command)

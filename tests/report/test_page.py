@@ -1,0 +1,102 @@
+"""The page, used in a real browser."""
+
+import pytest
+
+from support.browser import chromium
+from support.results import right, write_cell
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def open_report(project, browser):
+    page, problems = browser.new_page(), []
+    page.on("pageerror", problems.append)
+    page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
+    page.on("request", lambda request: request.url.startswith(("file:", "blob:", "data:")) or problems.append(request))
+
+    def opened(options=""):
+        project.succeed(f"report {options}")
+        page.goto((project.path / "report.html").as_uri())
+        return page
+
+    yield opened
+    page.close()
+    assert problems == []
+
+
+def plotted(page, plot, pick):
+    return page.evaluate(f"(() => {{ const plot = document.getElementById('{plot}'); return {pick}; }})()")
+
+
+def first_column(page):
+    return page.locator("#table tbody td:first-child").all_inner_texts()
+
+
+def test_answer_axes_filter_sorting_and_download(project, open_report):
+    for method, count, size, speed in (("full", 80, 8, 50), ("lora", 60, 3, 100), ("qlora", 40, 2, 70)):
+        for batch in (1, 16):
+            held = {"memory_peak_bytes": size * GIB + batch, "memory_reserved_max_bytes": size * GIB}
+            metrics = held | {"tokens_per_sec": speed + batch}
+            write_cell(project.path, method, batch=batch, marks=right(count - (batch > 1)), metrics=metrics)
+    write_cell(project.path, "dora", batch=16, status="oom", error="Memory reached 9 GiB")
+    page = open_report("--memory-limit 4GiB")
+
+    best, fastest, smallest = page.locator("#answer p").all_inner_texts()
+    assert best == "Best quality: method=full batch=1, with an accuracy of 80.0% (tied with method=full batch=16)."
+    assert fastest.startswith("Fastest: method=lora batch=16, at 116 tokens/s")
+    assert smallest.startswith("Smallest: method=qlora batch=1, at 2.00 GiB")
+    assert page.inner_text("#within").startswith("Best within 4.00 GiB: method=lora batch=1")
+    page.fill("#limit", "2.5")
+    assert page.inner_text("#within").startswith("Best within 2.5 GiB: method=qlora batch=1")
+    assert "Memory reached 9 GiB" in page.inner_text("#table")
+    assert plotted(page, "heatmap", "plot.data[0].z") == [[80, 79], [60, 59], [40, 39], [None, None]]
+
+    assert plotted(page, "pareto", "plot.data[0].y") == [40, 60, 80]
+    assert plotted(page, "pareto", "plot.data[1].error_y.array[0]") == pytest.approx(6.66, abs=0.01)
+    page.select_option("#x", "tokens_per_sec")
+    assert "tokens/s, higher is better" in page.inner_text("#pareto")
+    assert plotted(page, "pareto", "plot.data[0].x") == [116, 101, 66, 51]
+
+    page.fill("#filter", "batch=1")
+    assert first_column(page) == ["full", "lora", "qlora"]
+    assert plotted(page, "pareto", "plot.data[0].x") == [101, 51]
+    assert plotted(page, "curves", "plot.firstChild.data.length") == 3
+    page.get_by_role("button", name="tokens/s").click()
+    assert first_column(page) == ["lora", "qlora", "full"]
+
+    with page.expect_download() as download:
+        page.click("#csv")
+    assert download.value.path().read_bytes().decode("utf-8-sig") == project.succeed("export --format csv").out
+
+
+def test_users_text_stays_text(project, open_report):
+    text = "</script><img src=x onerror=alert(1)><a href='x'>{{plotly}}<!--"
+    write_cell(project.path, label=text, name=text, lr_scale=1)
+    write_cell(project.path, "full", label="other", lr_scale=2, status="failed", error=text)
+    page = open_report()
+    assert page.locator("img, a[href=x], svg a").count() == 0
+    for part in ("h1", "#answer", "#table", "#pareto", "#heatmap", "#curve-key"):
+        assert text in page.locator(part).text_content()
+
+
+def test_a_sweep_in_which_nothing_finished(project, open_report):
+    write_cell(project.path, status="oom", error="No room")
+    page = open_report()
+    assert page.inner_text("#answer").startswith("No cell finished")
+    assert "No room" in page.inner_text("#table")
+
+
+def test_a_thousand_cells_give_a_page_of_bounded_size(project, open_report):
+    for number in range(1000):
+        write_cell(project.path, batch=number % 40, warmup=number // 40, loss=1 + number / 1000, steps=100)
+    page = open_report()
+    assert page.inner_text("#count") == "1000 of 1000 rows"
+    assert plotted(page, "curves", "plot.firstChild.data.length") == 10
+    assert (project.path / "report.html").stat().st_size < 10 * 2**20
