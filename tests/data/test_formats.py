@@ -190,6 +190,11 @@ def test_a_broken_file_is_named_with_its_line_and_cause(tmp_path, name):
     assert message in str(refused.value)
 
 
+@pytest.mark.parametrize("text", ["Text, they say, is easy.\nIt is not.\n", "Text\nA story.\n", "[Act 1]\n{aside}\n"])
+def test_prose_is_not_taken_for_a_table(tmp_path, text):
+    assert examples(tmp_path, "story.txt", text) == [Text(text)]
+
+
 def test_a_wrapped_list_may_be_larger_than_any_row(tmp_path):
     rows = [{"text": "a" * 100_000}] * 90
     assert len(examples(tmp_path, "rows.json", json.dumps({"data": rows}))) == 90

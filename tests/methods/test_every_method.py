@@ -1,6 +1,7 @@
 """Every method trains, resumes, reloads with stock PEFT, generates, and agrees on both paths."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,9 @@ from lexp.data.store import load_examples
 from lexp.evaluation.generate import generate
 from lexp.results import lines
 from lexp.results.folder import CellFolder
-from lexp.spec.errors import UnsupportedError
+from lexp.spec.errors import InputError, UnsupportedError
+from lexp.spec.inputs import ModelFiles
+from lexp.train.merge import merge_cell
 from support import faults
 from support.in_process import assembled, job_for, train
 from support.models import gradients, random_examples
@@ -39,7 +42,7 @@ def stock_logits(model, tokens):
 
 
 @pytest.mark.parametrize("method", [*ADAPTERS, BY_CONFIG])
-def test_trains_resumes_and_reloads(tmp_path, monkeypatch, method):
+def test_trains_resumes_reloads_and_merges(tmp_path, monkeypatch, method):
     monkeypatch.chdir(tmp_path)
     shutil.copy(faults.__file__, tmp_path)
     command = f"{TINY} method={method} checkpoint_every=3 {faults.fault('error', at=5, armed_by='armed')}"
@@ -62,7 +65,22 @@ def test_trains_resumes_and_reloads(tmp_path, monkeypatch, method):
         losses += torch.nn.functional.cross_entropy(stock_logits(model, ids)[:-1], targets, reduction="none")[
             trained[1:]
         ]
-    assert torch.stack(losses).mean().item() == pytest.approx(metrics["eval_loss"], abs=1e-4)
+    reported = pytest.approx(metrics["eval_loss"], abs=1e-4)
+    assert torch.stack(losses).mean().item() == reported
+
+    merge = partial(merge_cell, folder, resumed.spec, ModelFiles(), dequantize=False)
+    if "prompt" in method or method in ("prefix_tuning", "p_tuning"):
+        with pytest.raises(InputError, match="cannot be merged"):
+            merge()
+    else:
+        assert merge().held_out_loss(folder.held_out_tokens) == reported
+
+    further = job_for(f"{TINY} method={method} steps=1 model.adapter={folder.path}", tmp_path / "further")
+    if method in ("adalora", "p_tuning"):
+        with pytest.raises((InputError, UnsupportedError), match="continue_from"):
+            train(further)
+    else:
+        assert train(further)["eval_loss_before"] == reported
 
 
 @pytest.mark.parametrize("method", ADAPTERS)
@@ -82,6 +100,7 @@ def test_the_whole_fast_path_is_used_and_exact(tmp_path, method):
 def test_generation_is_greedy_decoding_at_any_batch_size(tmp_path, method):
     forward, _ = assembled(job_for(f"{TINY} method={method}", tmp_path))
     model, prompts = forward.model.eval(), [ids.tolist() for ids, _ in random_examples()]
+    model.generation_config.update(do_sample=True, no_repeat_ngram_size=1, repetition_penalty=5.0)
     expected = []
     for prompt in prompts:
         tokens = list(prompt)
@@ -142,3 +161,11 @@ def test_targets_suit_other_architectures(tmp_path, monkeypatch, method, kind):
         forward.model.eval()
         found.append(loss_and_gradients(forward))
     torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_every_method_trains_and_answers_on_both_paths(project):
+    project.succeed(f"-m {TINY} scorer=final_number method={','.join(ADAPTERS)} fast=true,false")
+    for method in ADAPTERS:
+        fast, plain = (project.cell(f"method={method}", f"fast={choice}") for choice in ("true", "false"))
+        assert fast.series("loss") == pytest.approx(plain.series("loss"), rel=0.02)

@@ -52,6 +52,12 @@ def test_a_rate_is_chosen_by_validation_and_never_by_test(tmp_path):
     assert warning.endswith("a better one may exist: method=ia3 lr_scale=3.")
 
 
+def test_a_sweep_over_the_rate_alone_is_ranked_by_validation(tmp_path):
+    write_cell(tmp_path, lr=0.1, loss=2, marks=right(90))
+    write_cell(tmp_path, lr=0.01, loss=1, marks=right(10))
+    assert verdicts(compared(tmp_path)) == {"lr=0.1": "worse", "lr=0.01": "best"}
+
+
 @pytest.mark.parametrize(
     ("condition", "said", "is_ranked"),
     [

@@ -14,7 +14,7 @@ from support.faults import fault
 
 # Three steps to an epoch, the last of them short.
 RUN = (
-    "model=tiny data.train_size=10 data.eval_size=4 steps=8 batch=2 eval_every=2 lr=3e-3 "
+    "model=tiny hardware=cpu data.train_size=10 data.eval_size=4 steps=8 batch=2 eval_every=2 lr=3e-3 "
     "lora.dropout=0.2 model.config.attention_dropout=0.2"
 )
 
@@ -59,6 +59,15 @@ def test_killed_mid_epoch_and_again_at_an_epochs_end(project, settings):
     assert "resuming" in project.succeed(command).err
     assert resumed_from(project.cell()) == [2, 6]
     assert_as_unbroken(project, command)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_devices_random_state_is_restored(project):
+    command = faulty("kill", "hardware=auto precision=fp32 checkpoint_every=2")
+    stop_at(project, 5, command)
+    project.succeed(command)
+    project.succeed(f"{command} output_dir=unbroken")
+    assert project.cell().series("loss") == pytest.approx(project.cell(output_dir="unbroken").series("loss"), abs=1e-4)
 
 
 def test_sigterm_saves_that_very_step_even_before_its_evaluation_or_at_the_end(project):
@@ -138,8 +147,8 @@ def test_a_kept_checkpoint_trains_further_as_one_longer_run_would(project):
 
 @pytest.mark.slow
 def test_ctrl_c_and_then_a_killed_sweep(project):
-    command = f"{RUN} steps=300 eval_every=100"
-    for number, settings, steps in ((signal.SIGINT, "", 10), (signal.SIGKILL, "checkpoint_every=1", 150)):
+    command = f"{RUN} steps=150 eval_every=100"
+    for number, settings, steps in ((signal.SIGINT, "", 10), (signal.SIGKILL, "checkpoint_every=1", 80)):
         sweep = project.spawn(f"{command} {settings}")
         project.wait_for_steps(steps)
         os.killpg(sweep.pid, number)
@@ -148,7 +157,7 @@ def test_ctrl_c_and_then_a_killed_sweep(project):
             interrupted_at = len(project.cell().lines())
     project.succeed(command)
     assert resumed_from(project.cell())[0] == interrupted_at
-    assert resumed_from(project.cell())[1] >= 148
+    assert resumed_from(project.cell())[1] >= 78
     assert_as_unbroken(project, command)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lexp.methods.saved import merged, with_adapter
+from lexp.methods.saved import merged
 from lexp.spec.schema import Spec
 
 
@@ -24,7 +24,7 @@ class Method:
 
     def prepare_from(self, model: Any, adapter: Path, spec: Spec) -> Any:
         """As `prepare`, but starting from a PEFT adapter. By default that is merged into the model first."""
-        return self.prepare(merged(with_adapter(model, adapter)).requires_grad_(), spec)
+        return self.prepare(merged(model, adapter).requires_grad_(), spec)
 
     def optimizer(self, model: Any, spec: Spec, build: Callable[..., Optimizer]) -> Optimizer:
         """`build(groups, lr=...)` makes the configured optimizer. The schedule scales each group's rate."""

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from torch import nn
 
 from lexp.spec.errors import InputError, one_line
 
@@ -19,6 +20,10 @@ def with_adapter(model: Any, folder: Path, **changes: Any) -> Any:
         saved = load_peft_weights(str(folder), device="cpu")
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"The adapter in {folder} does not fit this model. {one_line(error, 200)}") from error
+    if len(list(getattr(adapted, "prompt_encoder", nn.Module()).parameters())) > 1:
+        raise InputError(
+            f"The adapter in {folder} holds a prompt, but not the network that made it. Use continue_from."
+        )
     expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
     embeddings = {
         name for name in saved if name.endswith(("embed_tokens.weight", "lm_head.weight", "base_layer.weight"))
@@ -35,8 +40,20 @@ def with_adapter(model: Any, folder: Path, **changes: Any) -> Any:
     return adapted
 
 
-def merged(adapted: Any) -> Any:
-    kind = adapted.active_peft_config.peft_type.value
-    if not hasattr(type(adapted.base_model), "merge_and_unload"):
-        raise InputError(f"A {kind} adapter adds tokens, not a change to the weights, so it cannot be merged.")
-    return adapted.merge_and_unload(safe_merge=adapted.device.type != "meta")
+def merged(model: Any, folder: Path) -> Any:
+    """A plain Transformers model with the adapter's change in its weights."""
+    config = PeftConfig.from_pretrained(folder)
+    if config.is_prompt_learning or config.is_adaption_prompt:
+        raise InputError(f"{folder} holds a learned prompt, which changes no weight, so it cannot be merged.")
+    adapted = with_adapter(model, folder).eval()
+    _untie_adapted_embeddings(model)
+    return adapted.merge_and_unload(safe_merge=model.device.type != "meta")
+
+
+def _untie_adapted_embeddings(model: Any) -> None:
+    """A change merged into one of two tied layers would change the other too."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    inner = [getattr(layer, "base_layer", layer) for layer in layers]
+    if inner != list(layers) and inner[0].weight is inner[1].weight:
+        inner[1].weight = nn.Parameter(inner[1].weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = False

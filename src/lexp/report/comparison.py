@@ -63,10 +63,13 @@ class Comparison:
             found.append(f"Verdicts test {what} against the best, paired on the same examples, at 95%.")
             if not all(len(entry.runs) > 1 for entry in self.ranking):
                 found[-1] += " One seed cannot show the noise between seeds; seed=0,1,2 does."
-        if self.has_seeds or self.quality == "accuracy":
-            found.append("± is a 95% interval over seeds, and [ ] one over questions and seeds.")
+        intervals = ["± is over seeds"] * self.has_seeds + ["[ ] is over questions and seeds"] * (
+            "accuracy" in self.metrics
+        )
+        if intervals:
+            found.append(f"Intervals are 95%: {', and '.join(intervals)}.")
         if "other rate" in self.verdicts.values():
-            found.append("Each setting competes with the lr_scale that gave it the lowest held-out loss.")
+            found.append("Each setting competes with the learning rate that gave it the lowest held-out loss.")
         return found
 
     def _tuned(self, by_loss: Sequence[Entry]) -> list[Entry]:
@@ -74,23 +77,23 @@ class Comparison:
         families: dict[str, list[Entry]] = {}
         for entry in by_loss:
             families.setdefault(entry.runs[0].alike("seed", "lr", "lr_scale"), []).append(entry)
-        kept, at_edge, tried = [], [], set()
+        kept, others, at_edge, tried = [], [], [], set()
         for family in families.values():
-            scales = [entry.first.spec["lr_scale"] for entry in family]
-            kept += [entry for entry, scale in zip(family, scales, strict=True) if scale == scales[0]]
-            self.verdicts |= {
-                entry: "other rate" for entry, scale in zip(family, scales, strict=True) if scale != scales[0]
-            }
-            tried.add(len(set(scales)))
-            if len(set(scales)) > 2 and scales[0] in (min(scales), max(scales)):
+            rates = [entry.runs[0].settings["lr"] for entry in family]
+            kept += [entry for entry, rate in zip(family, rates, strict=True) if rate == rates[0]]
+            others += [entry for entry, rate in zip(family, rates, strict=True) if rate != rates[0]]
+            tried.add(len(set(rates)))
+            if len(set(rates)) > 2 and rates[0] in (min(rates), max(rates)):
                 at_edge.append(family[0].label)
         if at_edge:
             names = "; ".join(at_edge[:3]) + (f" and {len(at_edge) - 3} more" if len(at_edge) > 3 else "")
             self.warnings.append(f"The best rate is the lowest or highest tried, so a better one may exist: {names}.")
         if len(tried) > 1:
-            self.warnings.append(
-                "The tuning is unequal: some settings finished at more values of lr_scale than others."
-            )
+            self.warnings.append("The tuning is unequal: some settings finished at more learning rates than others.")
+        if others and len(families) == 1:  # The rates are all that there is to compare.
+            self.quality = "eval_loss"
+            return list(by_loss)
+        self.verdicts |= dict.fromkeys(others, "other rate")
         return kept
 
     def _comparable(self, entries: Sequence[Entry]) -> bool:

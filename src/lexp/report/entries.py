@@ -36,8 +36,7 @@ class Run:
     def alike(self, *apart_from: str) -> str:
         """Equal for runs that differ in no more than these settings."""
         conditions = {key: value for key, value in self.result.environment.items() if key != "versions"}
-        rate = None if "lr" not in apart_from else self.result.spec["lr"]
-        return digest([{k: v for k, v in self.settings.items() if k not in apart_from}, rate, conditions])
+        return digest([{k: v for k, v in self.settings.items() if k not in apart_from}, conditions])
 
 
 @dataclass(eq=False)

@@ -4,7 +4,10 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+
+from filelock import Timeout
 
 from lexp.report.comparison import Comparison
 from lexp.report.entries import Run
@@ -14,6 +17,8 @@ from lexp.spec.digest import digest
 from lexp.sweep.cell import cell_lock
 from lexp.sweep.runner import Outcome
 from lexp.tracking.forwarder import Forwarder
+
+_LOCK_WAIT_SEC = 10
 
 
 def compare(outcomes: Sequence[Outcome]) -> Comparison:
@@ -39,8 +44,10 @@ def leave_report(comparison: Comparison, forwarder: Forwarder) -> Path:
     name = re.sub(r"[^\w.-]+", "-", best.result.spec["name"]).strip(".-")[:40]
     page = output_dir / "reports" / f"{name}-{digest(cells)[:8]}.html"
     page.parent.mkdir(exist_ok=True)
-    with cell_lock(output_dir, best.result.cell):
+    with cell_lock(output_dir, page.stem):
         atomic.write_text(page, render_page(comparison))
+    # If another sweep is training that cell again, this page no longer describes it.
+    with suppress(Timeout), cell_lock(output_dir, best.result.cell).acquire(timeout=_LOCK_WAIT_SEC):
         with atomic.replacing(best.folder.report_file) as scratch:
             try:
                 os.link(page, scratch)

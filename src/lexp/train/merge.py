@@ -10,7 +10,7 @@ from lexp.data.batches import MicroBatch
 from lexp.data.store import load_examples
 from lexp.devices.precision import DTYPES, Placement
 from lexp.evaluation.losses import losses_on
-from lexp.methods.saved import merged, with_adapter
+from lexp.methods.saved import merged
 from lexp.models.load import load_config, load_weights
 from lexp.ops.forward import Forward
 from lexp.results.folder import CellFolder
@@ -41,15 +41,4 @@ def merge_cell(cell: CellFolder, spec: Spec, base: ModelFiles, *, dequantize: bo
     model = load_weights(spec.model, folder, load_config(spec.model, base), placement, trained=False, quantize=quantize)
     if quantize != "none":
         model = model.dequantize(dtype=placement.products)
-    adapted = with_adapter(model, cell.weights)
-    _untie_adapted_embeddings(model)
-    return Merged(merged(adapted), placement)
-
-
-def _untie_adapted_embeddings(model: Any) -> None:
-    """A change merged into one of two tied layers would change the other too."""
-    layers = model.get_input_embeddings(), model.get_output_embeddings()
-    inner = [getattr(layer, "base_layer", layer) for layer in layers]
-    if inner != list(layers) and inner[0].weight is inner[1].weight:
-        inner[1].weight = torch.nn.Parameter(inner[1].weight.detach().clone(), requires_grad=False)
-        model.config.tie_word_embeddings = False
+    return Merged(merged(model, cell.weights), placement)

@@ -32,7 +32,9 @@ def find_layout(text: IO[str], reading: Reading, *, guess: bool) -> Layout | Non
             head.extend(islice(_records(text, Layout(delimiter, Row(0, []), padded=True), reading), _HEADER_WITHIN))
         for position, record in enumerate(head):
             even = all(len(other.value) == len(record.value) for other in head[position:])
-            score = (reading.is_header(record.value), sum(map(bool, record.value)), even)
+            # Prose may well have a line that begins "Text, ...".
+            is_table = guess or (even and position + 1 < len(head))
+            score = (is_table and reading.is_header(record.value), sum(map(bool, record.value)), even)
             # A later line must do more than be even to take the place of an earlier one.
             if score > best_score and (score[:2] > best_score[:2] or (best and best.delimiter != delimiter)):
                 best, best_score = Layout(delimiter, record), score

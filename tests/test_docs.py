@@ -1,0 +1,42 @@
+"""The manual agrees with the product."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from lexp.cli.conf_folders import ConfFolders
+from lexp.cli.main import SUBCOMMANDS
+from lexp.results.metrics import METRICS
+from support.specs import requests
+
+DOCS = Path(__file__).parents[1] / "docs"
+PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+
+
+def test_the_table_of_keys_is_current():
+    assert (DOCS / "configuration.md").read_text() == runpy.run_path(str(DOCS / "write_keys.py"))["current_page"]()
+
+
+def test_every_metric_and_method_is_described():
+    for page, names in (("metrics.md", METRICS), ("methods.md", ConfFolders().options("method"))):
+        assert [name for name in names if not re.search(f"[`=]{name}[` ]", (DOCS / page).read_text())] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_commands_compose(page):
+    for name, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not heading or f"# {heading.replace('-', ' ')}\n" in target.read_text().lower()
+    for command in re.findall(r"^    (?:python -m )?lexp (.*)", page.read_text(), re.MULTILINE):
+        words = shlex.split(command, comments=True)
+        if words[0] not in SUBCOMMANDS:
+            assert requests(shlex.join(word for word in words if word != "-m"))
+
+
+def test_the_example_experiment_has_its_six_cells(project):
+    project.write("conf/experiment/ranks.yaml", (DOCS / "configuration.md").read_text().split("```")[1][4:])
+    assert len(requests("experiment=ranks")) == 6
