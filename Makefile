@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/python -m lexp -m method=lora,qlora,full batch=1,2,4
 
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
