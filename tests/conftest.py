@@ -50,6 +50,7 @@ def empty_store(tmp_path_factory, isolated_environment):
 def project(tmp_path, monkeypatch, workers, empty_store):
     """An empty folder to run lexp in."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)  # A stock MLFlowLogger sets it for good.
     (tmp_path / "mlflow.db").write_bytes(empty_store.read_bytes())
     return Project(tmp_path, workers)
 

@@ -56,6 +56,16 @@ def test_hydras_own_style_works_and_can_extend_another_experiment(project):
         assert [(s.method.name, s.global_batch, s.steps) for s in specs] == [("qlora", n, steps) for n in (1, 2)]
 
 
+def test_a_built_in_study_can_be_moved_to_ones_own_model_and_data(project):
+    project.write("conf/experiment/mine.yaml", "defaults: [method_comparison]\nmodel: tiny\ndata.path: mine.jsonl")
+    specs = [request.spec for request in requests("experiment=mine")]
+    assert len(specs) == 26
+    assert {(s.model.name, s.precision.name, s.steps, s.data.path) for s in specs} == {
+        ("tiny", "bf16", 5000, "mine.jsonl")
+    }
+    assert {(s.data.test_path, s.data.template, s.data.max_characters) for s in specs} == {(None, None, None)}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_works(project, encoding):
     project.write("conf/experiment/study.yaml", "").write_bytes("name: étude\r\nsteps: 7\r\n".encode(encoding))
@@ -67,6 +77,8 @@ def test_a_file_saved_on_windows_works(project, encoding):
     ("text", "message"),
     [
         ("bacth: 2", "study.yaml: Unknown key 'bacth'. Did you mean 'batch'?"),
+        ("defaults: [study]", "study.yaml extends itself"),
+        ("defaults: [method_comparisn]", "Did you mean 'method_comparison'?"),
         ("sweep: {bacth: [1]}", "Did you mean 'batch'?"),
         ("cells: [{lora: {rnak: 1}}]", "Did you mean 'lora.rank'?"),
         ("sweep: {batch: 4}", "should be a list"),

@@ -123,7 +123,7 @@ class Composer:
     def _store_experiment(self, name: str) -> None:
         file = self._folders.file("experiment", name)
         with _explaining():
-            config = experiment.load_experiment(file, [axis.key for axis in self.axes])
+            config = experiment.load_experiment(file, [axis.key for axis in self.axes], self._folders)
         for entry in config["defaults"]:
             if isinstance(entry, dict):
                 self._check_options([(key.rpartition("/")[2], str(option)) for key, option in entry.items()])

@@ -1,6 +1,7 @@
 """Experiment files: settings, with a `sweep` product and a `cells` list that multiply."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from lexp.cli.conf_folders import ConfFolders
 from lexp.cli.overrides import Axis, to_text
 from lexp.spec import keys
 from lexp.spec.errors import InputError
@@ -18,6 +20,16 @@ SOURCE_KEYS = {"model": "id", "data": "path"}
 
 Point = dict[str, str]
 """One cell's overrides, with values in Hydra's grammar."""
+
+
+@dataclass
+class _Layer:
+    """One experiment file."""
+
+    verbatim: dict[str, Any]
+    included: list[Any] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
 
 
 def read_yaml(file: Path) -> dict[str, Any]:
@@ -31,26 +43,52 @@ def read_yaml(file: Path) -> dict[str, Any]:
     return {str(key): value for key, value in loaded.items()}
 
 
-def load_experiment(file: Path, chosen_groups: Sequence[str]) -> dict[str, Any]:
+def load_experiment(file: Path, chosen_groups: Sequence[str], folders: ConfFolders) -> dict[str, Any]:
     """The file as a Hydra config. It may say `method: qlora` and `lora.rank: 8`, as the command line does."""
-    body = read_yaml(file)
-    defaults = list(body.pop("defaults", None) or [])
-    config = OmegaConf.create({key: body.pop(key) for key in (*SWEEP_KEYS, "hydra") if key in body})
-    settings = keys.flatten(body)
-    for group in SOURCE_KEYS.keys() & set(chosen_groups):
-        if f"{group}.{SOURCE_KEYS[group]}" in settings:  # The command line's model or data replaces it whole.
-            settings = {key: value for key, value in settings.items() if not key.startswith(f"{group}.")}
-    for key, value in settings.items():
-        _check_key(key, file)
-        if key in keys.GROUPS and isinstance(value, str):
-            defaults.append({f"override /{key}": value})
-        else:
-            OmegaConf.update(config, key, value)
-    # Hydra wants overrides last in the list.
-    overrides = [entry for entry in defaults if isinstance(entry, dict) and next(iter(entry)).startswith("override ")]
-    included = [entry for entry in defaults if entry not in overrides and entry != "_self_"]
+    config, included = OmegaConf.create({}), []
+    options: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
+    for layer in _layers(file, folders, ()):
+        config.merge_with(layer.verbatim)
+        included += layer.included
+        options |= layer.options
+        replaced = [
+            *layer.options,
+            *(group for group, key in SOURCE_KEYS.items() if f"{group}.{key}" in layer.settings),
+        ]
+        settings = _without_sources(settings, replaced) | layer.settings
+    for key, value in _without_sources(settings, chosen_groups).items():
+        OmegaConf.update(config, key, value)
     tree: Any = OmegaConf.to_container(config)
+    # Hydra wants overrides last in the list.
+    overrides = [{f"override /{group}": option} for group, option in options.items()]
     return {"defaults": [*included, "_self_", *overrides], **tree}
+
+
+def _layers(file: Path, folders: ConfFolders, extended_by: tuple[Path, ...]) -> list[_Layer]:
+    """The experiments that this one extends, and then itself."""
+    if file in extended_by:
+        raise InputError(f"{file} extends itself, through its defaults.")
+    body, bases = read_yaml(file), []
+    own = _Layer(verbatim={key: body.pop(key) for key in (*SWEEP_KEYS, "hydra") if key in body})
+    defaults = body.pop("defaults", None) or []
+    for entry in defaults if isinstance(defaults, list) else [defaults]:
+        if isinstance(entry, dict) and all(str(key).startswith("override ") for key in entry):
+            own.options |= {key.removeprefix("override ").lstrip(" /"): option for key, option in entry.items()}
+        elif not isinstance(entry, str) or entry.startswith("/"):
+            own.included.append(entry)
+        elif entry != "_self_":
+            bases += _layers(folders.file("experiment", entry), folders, (*extended_by, file))
+    for key, value in keys.flatten(body).items():
+        _check_key(key, file)
+        (own.options if key in keys.GROUPS and isinstance(value, str) else own.settings)[key] = value
+    return [*bases, own]
+
+
+def _without_sources(settings: dict[str, Any], groups: Sequence[str]) -> dict[str, Any]:
+    """A model or data set that is chosen later replaces an earlier one whole."""
+    gone = tuple(f"{group}." for group in groups if f"{group}.{SOURCE_KEYS.get(group)}" in settings)
+    return {key: value for key, value in settings.items() if not key.startswith(gone)}
 
 
 def points(config: Mapping[str, Any], command_line: Sequence[Axis], file: Path | None) -> list[Point]:
