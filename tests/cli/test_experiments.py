@@ -120,7 +120,7 @@ def test_paths_need_no_quotes(path):
 
 @pytest.mark.parametrize("group", [*GROUPS, "experiment"])
 def test_every_built_in_option_composes(group):
-    options = ConfFolders().options(group)
+    options = [option for option in ConfFolders().options(group) if option != "peft"]  # It needs a type.
     composed = requests(f"{group}={','.join(options)}")
     assert {request.overrides[0] for request in composed} == {f"{group}={option}" for option in options}
 

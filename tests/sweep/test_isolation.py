@@ -50,7 +50,9 @@ def test_a_hung_cell_times_out_and_takes_its_children_with_it(project):
 
 
 def test_memory_limit_stops_only_the_cells_that_exceed_it(project):
-    model = "model=tiny model.architecture.hidden_size=512 model.architecture.vocab_size=60000"
+    # Tied, because the unread rows of a memory-mapped embedding are live but never resident.
+    shape = ("hidden_size=512", "vocab_size=100000", "tie_word_embeddings=true")
+    model = " model.architecture.".join(["model=tiny", *shape])
     project.succeed(f"-m {model} hardware=cpu steps=2 data.eval_size=2 memory_limit=800MiB method=full,lora")
     assert project.cell("method=full").result["status"] == "oom"
     fitting = project.cell("method=lora").metrics

@@ -11,7 +11,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lexp.cli import experiment
 from lexp.cli.conf_folders import ConfFolders
@@ -39,6 +39,8 @@ def composing(arguments: Sequence[str], config_dir: Path | None = None) -> Itera
 def _explaining() -> Iterator[None]:
     try:
         yield
+    except MissingMandatoryValue as error:
+        raise InputError(f"{error.full_key} has no default. Give it a value.") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         message = str(error).partition("Config search path:")[0].partition("full_key:")[0]
         cause = str(error.__cause__ or "").partition("\n")[0]
