@@ -19,6 +19,7 @@ import pytest
         ("experiment=nothing", "experiment=nothing is not an option"),
         ("batch=0", "batch=0: should be greater than or equal to 1"),
         ("-m batch=1,2,-4", "batch=-4"),
+        ("method=peft", "method.args.peft_type has no default"),
         ("batch=two", "batch=two: should be a valid integer"),
         ("batch=1.5", "batch=1.5"),
         ("batch=true", "should be a number"),

@@ -1,5 +1,7 @@
 """The page, used in a real browser."""
 
+from itertools import combinations
+
 import pytest
 
 from support.browser import chromium
@@ -74,6 +76,18 @@ def test_answer_axes_filter_sorting_and_download(project, open_report):
     with page.expect_download() as download:
         page.click("#csv")
     assert download.value.path().read_bytes().decode("utf-8-sig") == project.succeed("export --format csv").out
+
+
+def test_labels_of_close_points_do_not_overlap_and_no_button_uploads(project, open_report):
+    for batch in (1, 2, 4):
+        write_cell(project.path, batch=batch, loss=1.5, metrics={"memory_peak_bytes": GIB + batch * 2**26})
+    write_cell(project.path, "full", batch=1, loss=1, metrics={"memory_peak_bytes": 4 * GIB})
+    page = open_report()
+    boxes = [label.bounding_box() for label in page.locator("#pareto .textpoint text").all()]
+    assert len(boxes) == 4
+    for a, b in combinations(boxes, 2):
+        assert abs(a["x"] - b["x"]) >= a["width"] or abs(a["y"] - b["y"]) >= a["height"]
+    assert page.locator("#pareto .modebar-btn").count() == 2
 
 
 def test_users_text_stays_text(project, open_report):

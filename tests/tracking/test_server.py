@@ -2,13 +2,13 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import pytest
 
+from support.ports import free_port, is_listening
 from support.project import wait_until
 
 pytestmark = pytest.mark.slow
@@ -20,12 +20,8 @@ def serving(port):
     options = {"env": os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}, "stderr": subprocess.DEVNULL}
     server = subprocess.Popen([*command, "--backend-store-uri=sqlite:///mlflow.db"], start_new_session=True, **options)
 
-    def answers():
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return True
-
     try:
-        wait_until(answers)
+        wait_until(lambda: is_listening(port))
         yield
     finally:
         os.killpg(server.pid, signal.SIGKILL)
@@ -33,8 +29,7 @@ def serving(port):
 
 
 def test_training_goes_on_without_the_server_and_is_delivered_later(project, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://127.0.0.1:{port}")
     assert "MLflow lacks 1 of the results" in project.succeed("model=tiny steps=3 seed=0").out
     assert project.cell().result["mlflow_run_id"] is None

@@ -7,6 +7,7 @@ from pathlib import Path
 from lexp.spec.errors import InputError
 from lexp.spec.secrets import redact
 from lexp.tracking.store import DATABASE, is_server, tracking_uri, ui_command
+from lexp.tracking.view import run_pages
 
 
 def main(arguments: list[str]) -> int:
@@ -18,7 +19,9 @@ def main(arguments: list[str]) -> int:
         return 0
     if not os.environ.get("MLFLOW_TRACKING_URI") and not Path(DATABASE).exists():
         raise InputError(f"There is no {DATABASE} in this folder. Run a sweep here first, or lexp sync.")
-    print(f"MLflow is starting at http://127.0.0.1:{port}. Ctrl-C stops it.", flush=True)
+    address = f"http://127.0.0.1:{port}"
+    links = [f"  {name}: {address}{path}" for name, path in run_pages(uri).items()]
+    print(f"MLflow is starting at {address}. Ctrl-C stops it.", *links, sep="\n", flush=True)
     # Its job runners are nine more processes, and viewing runs needs none of them.
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     command = ui_command(uri, port)

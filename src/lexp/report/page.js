@@ -5,6 +5,7 @@ const byId = (id) => document.getElementById(id);
 
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#6a4c93", "#7f7f2a", "#8c564b", "#333c4a"];
 const SYMBOLS = ["circle", "diamond", "square", "triangle-up"];
+const DASHES = ["solid", "dash", "dot"];
 const CURVES = {
   loss: "training loss",
   "eval/loss": "held-out loss",
@@ -12,7 +13,9 @@ const CURVES = {
   tokens_per_sec: "tokens/s",
   memory_reserved_bytes: "memory held (MiB)",
 };
-const MOST_LABELS = 14;
+const MOST_LABELS = 30;
+const PARETO_HEIGHT = 440;
+const LABEL_SIDES = { "top center": [0, 1], "bottom center": [0, -1], "middle right": [1, 0], "middle left": [-1, 0] };
 const methods = [...new Set(data.rows.filter((row) => row.ok).map((row) => row.method))];
 const settingKeys = Object.keys(data.rows.find((row) => row.settings).settings);
 let sorting = null;
@@ -34,7 +37,9 @@ function axisTitle(metric) {
 
 function plot(target, traces, layout) {
   const frame = { font: { family: "system-ui, sans-serif", size: 13 }, margin: { t: 16, r: 16, b: 48, l: 64 } };
-  Plotly.react(target, traces, { ...frame, ...layout }, { responsive: true, displaylogo: false });
+  // Plotly's own buttons include one that uploads the figures.
+  const options = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "resetScale2d"]] };
+  Plotly.react(target, traces, { ...frame, ...layout }, options);
 }
 
 function matches(row, word) {
@@ -102,23 +107,49 @@ function errorBars(rows, metric) {
   return { array: reach(2), arrayminus: reach(1), symmetric: false, thickness: 1, width: 0 };
 }
 
+const shortName = (row) => row.label.replace(`method=${row.method}`, "").trim() || row.method;
+
+// The side of its point on which each named row's label covers nothing. A row with no such side gets no label.
+function labelSides(named, rows, x, y) {
+  const inPixels = (read, length) => {
+    const [low, high] = [Math.min(...rows.map(read)), Math.max(...rows.map(read))];
+    return (row) => ((read(row) - low) / (high - low || 1)) * length;
+  };
+  const across = inPixels((row) => (byId("log").checked ? Math.log(value(row, x)) : value(row, x)), 0.7 * byId("pareto").clientWidth);
+  const up = inPixels((row) => value(row, y), 0.65 * PARETO_HEIGHT);
+  const taken = rows.map((row) => ({ x: across(row), y: up(row), width: 8, height: 8 }));
+  const overlap = (a, b) => 2 * Math.abs(a.x - b.x) < a.width + b.width && 2 * Math.abs(a.y - b.y) < a.height + b.height;
+  const sides = new Map();
+  for (const row of named) {
+    const width = 6.5 * shortName(row).length, height = 12;
+    for (const [side, [right, above]] of Object.entries(LABEL_SIDES)) {
+      const box = { x: across(row) + right * (width / 2 + 8), y: up(row) + above * height, width, height };
+      if (taken.some((other) => overlap(box, other))) continue;
+      taken.push(box);
+      sides.set(row, side);
+      break;
+    }
+  }
+  return sides;
+}
+
 function drawPareto(shown) {
   const [x, y] = [byId("x").value, byId("y").value];
   const rows = shown.filter((row) => row.ok && row.values[x] && row.values[y]);
   const at = (some) => ({ x: some.map((row) => value(row, x)), y: some.map((row) => value(row, y)) });
   const front = paretoFront(rows.filter((row) => row.verdict !== "other rate"), x, y);
   const traces = [{ ...at(front), name: "Pareto front", mode: "lines", line: { dash: "dot", color: "#7a8494" }, hoverinfo: "skip", showlegend: false }];
+  const named = [...new Set([...front, ...(rows.length <= MOST_LABELS ? rows : [])])].slice(0, MOST_LABELS);
+  const sides = labelSides(named, rows, x, y);
   methods.forEach((method, n) => {
     const own = rows.filter((row) => row.method === method);
     if (!own.length) return;
-    const named = (row) => rows.length <= MOST_LABELS || (front.length <= MOST_LABELS && front.includes(row));
-    const short = (row) => row.label.replace(`method=${method}`, "").trim() || method;
     traces.push({
       ...at(own),
       name: plain(method),
       mode: "markers+text",
-      text: own.map((row) => (named(row) ? plain(short(row)) : "")),
-      textposition: "top center",
+      text: own.map((row) => (sides.has(row) ? plain(shortName(row)) : "")),
+      textposition: own.map((row) => sides.get(row) ?? "top center"),
       textfont: { size: 11, color: "#5d6878" },
       cliponaxis: false,
       hovertext: own.map((row) => [plain(row.label), ...[y, x].map((m) => `${data.measures[m].title}: ${row.values[m][3]}`)].join("<br>")),
@@ -133,9 +164,10 @@ function drawPareto(shown) {
       },
     });
   });
+  byId("bars").hidden = !rows.some((row) => [x, y].some((metric) => row.values[metric][1] != null));
   const baselines = data.rows.filter((row) => row.untrained && row.values[y]);
   plot("pareto", traces, {
-    height: 440,
+    height: PARETO_HEIGHT,
     showlegend: true,
     xaxis: { title: { text: axisTitle(x) }, type: byId("log").checked ? "log" : "linear", zeroline: false },
     yaxis: { title: { text: axisTitle(y) }, zeroline: false, automargin: true },
@@ -182,13 +214,23 @@ function drawHeatMap(shown) {
   plot("heatmap", [trace], { height, xaxis: axis(across, xs), yaxis: { ...axis(down, ys), autorange: "reversed" } });
 }
 
+// With few methods, each keeps its colour from the trade-off plot, and its rows differ in their dashes.
+function lineStyles(rows) {
+  const turns = rows.map((row, n) => rows.slice(0, n).filter((other) => other.method === row.method).length);
+  const byMethod = methods.length > 1 && methods.length <= COLOURS.length && rows.every((row) => row.ok) && Math.max(...turns) < DASHES.length;
+  return rows.map((row, n) => ({
+    color: COLOURS[byMethod ? methods.indexOf(row.method) : n], dash: DASHES[byMethod ? turns[n] : 0], width: 1.5,
+  }));
+}
+
 function drawCurves(shown) {
   const drawn = shown.filter((row) => row.curves?.loss[0].length);
   if (!sorting && drawn.length > COLOURS.length) drawn.sort((a, b) => (a.place ?? 1e9) - (b.place ?? 1e9));
   const rows = drawn.slice(0, COLOURS.length);
+  const styles = lineStyles(rows);
   const key = rows.map((row, n) => {
     const item = element("span", row.label);
-    item.style.borderColor = COLOURS[n];
+    item.style.setProperty("--line", `${{ dash: "dashed", dot: "dotted" }[styles[n].dash] ?? "solid"} ${styles[n].color}`);
     return item;
   });
   const more = `The ${sorting ? "first" : "best"} ${rows.length} of ${drawn.length} rows. Filter or sort to see others.`;
@@ -197,7 +239,7 @@ function drawCurves(shown) {
     const name = target.dataset.curve;
     const traces = rows.map((row, n) => ({
       x: row.curves[name][0], y: row.curves[name][1], name: plain(row.label), hoverlabel: { namelength: -1 },
-      mode: row.curves[name][0].length < 12 ? "lines+markers" : "lines", line: { color: COLOURS[n], width: 1.5 }, marker: { size: 4 },
+      mode: row.curves[name][0].length < 12 ? "lines+markers" : "lines", line: styles[n], marker: { size: 4 },
     }));
     const yaxis = { title: { text: CURVES[name] }, rangemode: name.includes("loss") ? "normal" : "tozero", automargin: true };
     plot(target, traces, { height: 270, showlegend: false, xaxis: { title: { text: "step" }, zeroline: false }, yaxis });

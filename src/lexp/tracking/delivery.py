@@ -13,6 +13,7 @@ from lexp.results.lines import Tail
 from lexp.results.metrics import STEP_PREFIX
 from lexp.results.record import Result
 from lexp.tracking import describe
+from lexp.tracking.view import EXPERIMENT_TAGS
 
 _UID_TAG = "lexp.uid"
 # Set last, to the result's end time, so that a delivery cut short is taken up again.
@@ -79,7 +80,7 @@ class Delivery:
         found = self._client.get_experiment_by_name(self._experiment)
         if found is None:
             try:
-                return str(self._client.create_experiment(self._experiment))
+                return str(self._client.create_experiment(self._experiment, tags=EXPERIMENT_TAGS))
             except MlflowException:
                 if (found := self._client.get_experiment_by_name(self._experiment)) is None:
                     raise
