@@ -2,4 +2,4 @@
 _target_: lexp.methods.adalora.AdaLora
 uses_lora: true
 args: {tinit: 0.1, tfinal: 0.3}
-rates: {adam: 2.0e-3, sgd: 0.5}
+rates: {adam: 5.0e-3, sgd: 0.5}

@@ -32,6 +32,12 @@ def test_seeds_collapse_and_their_spread_decides_what_is_real(tmp_path):
     assert answer(comparison)[0] == "Best quality: method=lora, with a held-out loss of 1.1000 (tied with method=dora)."
 
 
+def test_of_rows_that_differ_only_by_rounding_the_fastest_is_recommended(tmp_path):
+    for batch in (1, 4, 2):
+        write_cell(tmp_path, batch=batch, loss=1.2 + batch * 1e-7, metrics={"tokens_per_sec": 50 * batch})
+    assert answer(compared(tmp_path))[0].startswith("Best quality: batch=4,")
+
+
 def test_pairing_separates_methods_whose_own_intervals_overlap(tmp_path):
     write_cell(tmp_path, "lora", marks=right(50))
     write_cell(tmp_path, "ia3", marks=right(42))

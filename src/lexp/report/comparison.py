@@ -37,7 +37,7 @@ class Comparison:
             entry for entry in ranked(finished, "eval_loss") if "global_batch_asked" not in entry.first.environment
         ]
         tuned = self._tuned(scored)
-        self.ranking = ranked(tuned, self.quality) if self._comparable(tuned) else []
+        self.ranking = sorted(tuned, key=self._place) if self._comparable(tuned) else []
         """Best first. Empty if the rows cannot be compared."""
         self._test_against_the_best()
         self.best = cheapest(self.entries) | {self.quality: self.leaders if "worse" in self.verdicts.values() else []}
@@ -71,6 +71,12 @@ class Comparison:
         if "other rate" in self.verdicts.values():
             found.append("Each setting competes with the learning rate that gave it the lowest held-out loss.")
         return found
+
+    def _place(self, entry: Entry) -> tuple[float, ...]:
+        """Of rows that differ only by rounding, as those of two batch sizes do, the faster comes first."""
+        accuracy = entry.value("accuracy") if self.quality == "accuracy" else 0
+        speed = entry.value("tokens_per_sec") if entry.has("tokens_per_sec") else 0
+        return -accuracy, round(entry.value("eval_loss"), 4), -speed
 
     def _tuned(self, by_loss: Sequence[Entry]) -> list[Entry]:
         """Test scores play no part in this."""
