@@ -38,6 +38,15 @@ def test_of_rows_that_differ_only_by_rounding_the_fastest_is_recommended(tmp_pat
     assert answer(compared(tmp_path))[0].startswith("Best quality: batch=4,")
 
 
+@pytest.mark.parametrize(("mfu", "marked"), [(0.4, True), (0.6, False)])
+def test_mfu_is_compared_only_against_one_peak(tmp_path, mfu, marked):
+    write_cell(tmp_path, "lora", metrics={"model_tflops": 1, "mfu": 0.2})
+    write_cell(tmp_path, "full", metrics={"model_tflops": 2, "mfu": mfu})
+    comparison = compared(tmp_path)
+    assert bool(comparison.best["mfu"]) == marked
+    assert any("different peak rates" in warning for warning in comparison.warnings) != marked
+
+
 def test_pairing_separates_methods_whose_own_intervals_overlap(tmp_path):
     write_cell(tmp_path, "lora", marks=right(50))
     write_cell(tmp_path, "ia3", marks=right(42))

@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
+from urllib.parse import quote
 
 import torch
 from torch.nn.functional import linear
 
 from lexp.devices.precision import DTYPES
+from lexp.spec.locations import cache_dir
 from lexp.spec.machine import known_card
 
 _Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -15,15 +18,30 @@ _Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 _SIZES = (256, 512, 1024, 2048)
 _LONG_ENOUGH_SEC = 0.03
 _REPEATS = 8
+_CLEARLY_HIGHER = 1.1
 
 
 def peak_tflops(device: torch.device, dtype: torch.dtype) -> float | None:
     """The vendor's figure for a known card, the measured one for a CPU, and otherwise None."""
     if device.type == "cpu":
-        return _measure_cpu(dtype, torch.get_num_threads())
+        threads = torch.get_num_threads()
+        setup = f"{torch.cpu.get_capabilities().get('cpu_name')} {threads} {dtype} {torch.__version__}"
+        return steady_rate(setup, _measure_cpu(dtype, threads))
     card = known_card(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
     name = next((name for name, known in DTYPES.items() if known == dtype), "")
     return card.peak_tflops.get(name) if card else None
+
+
+def steady_rate(setup: str, measured: float) -> float:
+    """The rate on record, unless this one is clearly higher, so that a busy moment does not change what MFU means."""
+    file = cache_dir() / "peaks" / quote(setup, safe="")
+    with suppress(OSError, ValueError):
+        if measured <= (known := float(file.read_text())) * _CLEARLY_HIGHER:
+            return known
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(repr(measured))
+    return measured
 
 
 def onednn_linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

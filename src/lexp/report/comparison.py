@@ -8,7 +8,7 @@ import numpy as np
 from lexp.report import statistics
 from lexp.report.entries import Entry, Run, collapse_seeds
 from lexp.report.measures import ONLY_IF_MEASURED, TABLE_METRICS
-from lexp.report.ranking import cheapest, ranked, relative_gap
+from lexp.report.ranking import cheapest, peaks_differ, ranked, relative_gap
 from lexp.report.statistics import Estimate
 
 Verdict = Literal["best", "tied", "worse", "other rate"]
@@ -42,6 +42,8 @@ class Comparison:
         self._test_against_the_best()
         self.best = cheapest(self.entries) | {self.quality: self.leaders if "worse" in self.verdicts.values() else []}
         self.untrained = _untrained(finished)
+        if peaks_differ(finished):
+            self.warnings.append("These cells took MFU against different peak rates of one device. Compare TFLOPs.")
 
     @property
     def leaders(self) -> list[Entry]:

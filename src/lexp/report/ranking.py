@@ -15,6 +15,7 @@ SIGMAS = 2
 # Steps within one run cannot show how much two processes differ, so these are the least that count.
 MIN_SPEED_GAP = 0.05
 MIN_MEMORY_GAP = 0.01
+_ROUNDING = 1e-3
 
 
 def ranked(entries: Sequence[Entry], metric: str) -> list[Entry]:
@@ -42,10 +43,22 @@ def cheapest(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     # An uneven cell's mean hides how fast it can go, so nothing is sure to beat it.
     even = not any(uneven_pace(run.steps) for entry in entries if entry.ok for run in entry.runs)
     best = {metric: fastest(metric) if even else [] for metric in ("tokens_per_sec", "model_tflops", "mfu")}
+    if peaks_differ(entries):
+        best["mfu"] = []
     return best | {
         "memory_peak_bytes": smallest("memory_peak_bytes", MIN_MEMORY_GAP),
         "trainable_params": smallest("trainable_params", 0),
     }
+
+
+def peaks_differ(entries: Sequence[Entry]) -> bool:
+    """Whether cells of one device and precision took their MFU against different peak rates."""
+    peaks: dict[tuple[str, str], list[float]] = {}
+    for result in (run.result for entry in entries for run in entry.runs):
+        if (rate := result.metrics.get("model_tflops")) and (share := result.metrics.get("mfu")):
+            setup = str(result.environment.get("device")), result.spec["precision"]["name"]
+            peaks.setdefault(setup, []).append(rate / share)
+    return any(relative_gap(min(found), max(found)) > _ROUNDING for found in peaks.values())
 
 
 def leaders(order: Sequence[Item], differ: Callable[[Item, Item], bool]) -> list[Item]:
