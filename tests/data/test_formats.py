@@ -237,3 +237,8 @@ def test_damage_anywhere_gives_examples_or_a_clear_error(tmp_path_factory, name,
     except InputError as refused:
         found = [name in str(refused)]
     assert all(found)
+
+
+@pytest.mark.parametrize(("header", "answers"), [("question, answer", ["a", "b"]), ("question,answer", [" a", " b"])])
+def test_a_space_after_every_comma_is_layout_only_if_the_header_has_it_too(tmp_path, header, answers):
+    assert [pair.completion for pair in examples(tmp_path, "typed.csv", f"{header}\nx, a\ny, b\n")] == answers

@@ -20,7 +20,7 @@ class Layout:
     header: Row
     quoted: bool = True
     padded: bool = False
-    """Whether a space may come between a delimiter and a quote."""
+    """Whether spaces after a delimiter belong to it, and not to the cell."""
 
 
 def find_layout(text: IO[str], reading: Reading, *, guess: bool) -> Layout | None:
@@ -77,11 +77,12 @@ def _with_quoting(text: IO[str], layout: Layout, reading: Reading) -> Layout:
     if layout.delimiter == "\t":
         unquoted = replace(layout, quoted=False)
         return unquoted if not is_even(layout, None) and is_even(unquoted, None) else layout
+    later_cells: list[str] = []
     with suppress(InputError):
-        for _, cells in islice(_records(text, layout, reading), 1000):
-            if any(cell.startswith(' "') for cell in cells) and _header_is_padded(text, layout):
-                return replace(layout, padded=True)
-    return layout
+        for line, cells in islice(_records(text, layout, reading), 1000):
+            later_cells += [cell[:2] for cell in cells[1:] if cell and line > layout.header.number]
+    padded = ' "' in later_cells or all(cell.startswith(" ") for cell in later_cells)
+    return replace(layout, padded=padded and _header_is_padded(text, layout))
 
 
 def _header_is_padded(text: IO[str], layout: Layout) -> bool:
