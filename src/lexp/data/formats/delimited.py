@@ -12,6 +12,7 @@ from lexp.spec.errors import InputError
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 30
+_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
@@ -77,17 +78,26 @@ def _with_quoting(text: IO[str], layout: Layout, reading: Reading) -> Layout:
     if layout.delimiter == "\t":
         unquoted = replace(layout, quoted=False)
         return unquoted if not is_even(layout, None) and is_even(unquoted, None) else layout
-    later_cells: list[str] = []
+    return replace(layout, padded=_is_padded(text, layout, reading))
+
+
+def _is_padded(text: IO[str], layout: Layout, reading: Reading) -> bool:
+    """The header has a space after a delimiter, and the rows have one before a quote or after every delimiter."""
+    starts: set[str] = set()
     with suppress(InputError):
-        for line, cells in islice(_records(text, layout, reading), 1000):
-            later_cells += [cell[:2] for cell in cells[1:] if cell and line > layout.header.number]
-    padded = ' "' in later_cells or all(cell.startswith(" ") for cell in later_cells)
-    return replace(layout, padded=padded and _header_is_padded(text, layout))
-
-
-def _header_is_padded(text: IO[str], layout: Layout) -> bool:
+        for line, cells in islice(_records(text, layout, reading), _SAMPLE):
+            starts |= {cell[:2] for cell in cells[1:] if cell and line > layout.header.number}
     text.seek(0)
-    return f"{layout.delimiter} " in next(islice(text, layout.header.number - 1, None))
+    lines = islice(_lines(text), layout.header.number - 1, _SAMPLE)
+    if f"{layout.delimiter} " not in next(lines, ""):
+        return False
+    # A space just inside a quote is the cell's own.
+    all_spaced = all(start[0] == " " for start in starts) and all(f'{layout.delimiter}" ' not in line for line in lines)
+    return all_spaced or ' "' in starts
+
+
+def _lines(text: IO[str]) -> Iterator[str]:
+    return iter(lambda: text.readline(MOST_CHARACTERS + 1), "")
 
 
 def _records(text: IO[str], layout: Layout, reading: Reading) -> Iterator[Row]:
@@ -95,7 +105,7 @@ def _records(text: IO[str], layout: Layout, reading: Reading) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     text.seek(0)
     reader = csv.reader(
-        iter(lambda: text.readline(MOST_CHARACTERS + 1), ""),
+        _lines(text),
         delimiter=layout.delimiter,
         quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
         skipinitialspace=layout.padded,
