@@ -17,7 +17,7 @@ from lexp.spec.inputs import DataFile, ModelFiles
 from lexp.spec.schema import Spec
 
 # Raise this whenever the same file would give other tokens.
-_ENCODING_VERSION = 3
+_ENCODING_VERSION = 4
 _SETTINGS = {"prompt", "completion", "text", "messages", "template", "train_on_prompt"}
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 500_000
 
