@@ -43,6 +43,7 @@ class Comparison:
         self.best = cheapest(self.entries) | {self.quality: self.leaders if "worse" in self.verdicts.values() else []}
         self.untrained = _untrained(finished)
         if peaks_differ(finished):
+            self.best["mfu"] = []
             self.warnings.append("These cells took MFU against different peak rates of one device. Compare TFLOPs.")
 
     @property

@@ -43,8 +43,6 @@ def cheapest(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     # An uneven cell's mean hides how fast it can go, so nothing is sure to beat it.
     even = not any(uneven_pace(run.steps) for entry in entries if entry.ok for run in entry.runs)
     best = {metric: fastest(metric) if even else [] for metric in ("tokens_per_sec", "model_tflops", "mfu")}
-    if peaks_differ(entries):
-        best["mfu"] = []
     return best | {
         "memory_peak_bytes": smallest("memory_peak_bytes", MIN_MEMORY_GAP),
         "trainable_params": smallest("trainable_params", 0),

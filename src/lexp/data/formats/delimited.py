@@ -83,17 +83,17 @@ def _with_quoting(text: IO[str], layout: Layout, reading: Reading) -> Layout:
 
 def _is_padded(text: IO[str], layout: Layout, reading: Reading) -> bool:
     """The header has a space after a delimiter, and the rows have one before a quote or after every delimiter."""
-    starts: set[str] = set()
-    with suppress(InputError):
-        for line, cells in islice(_records(text, layout, reading), _SAMPLE):
-            starts |= {cell[:2] for cell in cells[1:] if cell and line > layout.header.number}
     text.seek(0)
     lines = islice(_lines(text), layout.header.number - 1, _SAMPLE)
     if f"{layout.delimiter} " not in next(lines, ""):
         return False
     # A space just inside a quote is the cell's own.
-    all_spaced = all(start[0] == " " for start in starts) and all(f'{layout.delimiter}" ' not in line for line in lines)
-    return all_spaced or ' "' in starts
+    has_own_space = any(f'{layout.delimiter}" ' in line for line in lines)
+    starts: set[str] = set()
+    with suppress(InputError):
+        for line, cells in islice(_records(text, layout, reading), _SAMPLE):
+            starts |= {cell[:2] for cell in cells[1:] if cell and line > layout.header.number}
+    return ' "' in starts or (not has_own_space and all(start[0] == " " for start in starts))
 
 
 def _lines(text: IO[str]) -> Iterator[str]:

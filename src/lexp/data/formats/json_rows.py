@@ -12,10 +12,8 @@ _BARE_CONVERSATION = re.compile(r'\[\s*\{\s*"(role|from|content|value)"\s*:')
 
 def json_rows(text: IO[str], reading: Reading) -> Iterator[Row]:
     head = text.read(256).lstrip()
-    text.seek(0)
     stream = JsonStream(text, reading)
     if stream.peek() == "[" and not (_BARE_CONVERSATION.match(head) and _starts_with_turns(text, reading)):
-        text.seek(0)
         stream = JsonStream(text, reading)
         while stream.take("["):
             yield from stream.rows_until("]")
@@ -23,7 +21,6 @@ def json_rows(text: IO[str], reading: Reading) -> Iterator[Row]:
         yield from whole
         return
     else:
-        text.seek(0)
         stream = JsonStream(text, reading)
     while stream.peek():
         yield stream.row()
@@ -31,7 +28,6 @@ def json_rows(text: IO[str], reading: Reading) -> Iterator[Row]:
 
 
 def _starts_with_turns(text: IO[str], reading: Reading) -> bool:
-    text.seek(0)
     stream = JsonStream(text, reading)
     stream.take("[")
     return bool({"role", "from"} & stream.row().value.keys())
@@ -39,7 +35,6 @@ def _starts_with_turns(text: IO[str], reading: Reading) -> bool:
 
 def _in_one_object(text: IO[str], reading: Reading) -> Iterator[Row] | None:
     """The rows of a file that is one object around them all. None if its objects are the rows."""
-    text.seek(0)
     stream = JsonStream(text, reading)
     try:
         whole = stream.value()
@@ -78,7 +73,6 @@ def _is_column(value: Any) -> bool:
 
 
 def _listed_rows(text: IO[str], reading: Reading) -> Iterator[Row]:
-    text.seek(0)
     stream, found = JsonStream(text, reading), None
     stream.take("{")
     first_line = stream.line

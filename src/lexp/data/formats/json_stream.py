@@ -56,6 +56,8 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=Deci
 
 class JsonStream:
     def __init__(self, text: IO[str], reading: Reading) -> None:
+        """Reads `text` from its start."""
+        text.seek(0)
         self.line = 1
         self._text, self._reading = text, reading
         self._buffer, self._at = "", 0
