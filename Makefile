@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: install demo test lint docs bench
+.PHONY: install demo test lint docs bench gpu
 
 install: .venv/.installed
 
@@ -26,6 +26,17 @@ lint: install
 docs: install
 	$(BIN)/python docs/write_keys.py
 
-bench: install
+# LitGPT's own pins would hold back the libraries that all the contenders share.
+.venv-peers/.installed: benchmarks/peers/requirements.txt constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
+	.venv-peers/bin/python -m pip install --quiet --no-deps litgpt==0.5.13
+	touch $@
+
+bench: install .venv-peers/.installed
 	$(BIN)/python benchmarks/train_speed.py
+	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/data_scale.py
+
+gpu:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py

@@ -1,86 +1,166 @@
-"""lexp beside the padded Transformers Trainer: LoRA 16 on GSM8K, in fp32, on the same examples in the same order.
-
-Each run is a process of its own. The two take turns, since a shared machine's speed drifts.
-"""
+"""lexp beside its peers, on the same model, examples, precision and threads. docs/benchmarks.md has the method."""
 
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-LOSS_TOLERANCE = 1e-3
+from turns import Contender, race
+from workloads import ALPHA, CLIP, RANK, SCRATCH_CHANGES, SCRATCH_LENGTH, WEIGHT_DECAY, WORK, Work, random_tokens
+
+HERE = Path(__file__).resolve().parent
+LEXP, LEAN = "lexp", "lexp memory=recompute"
 
 
-def run_lexp(options: argparse.Namespace) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Peer:
+    library: str
+    settings: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.library}, {', '.join(self.settings) or 'defaults'}"
+
+    def command(self, key: str, steps: int, options: argparse.Namespace) -> list[str]:
+        script = HERE / "peers" / ("run_litgpt.py" if self.library == "LitGPT" else "run_trainer.py")
+        settings = [self.library.lower(), *self.settings]
+        return [str(options.peers), str(script), key, str(steps), str(options.gsm8k), *settings]
+
+
+def heats(work: Work) -> list[list[Peer]]:
+    """The peers that meet lexp together, since all of them would not fit in memory. The fastest come first."""
+    if work.from_scratch:  # It has no padding to avoid. LitGPT's recipe for it compiles.
+        compiled = [
+            Peer("Trainer", ("compiled",)),
+            Peer("LitGPT", ("compiled", "fused")),
+            Peer("LitGPT", ("compiled",)),
+        ]
+        return [[Peer("Trainer"), *compiled], [Peer("TRL"), Peer("TRL", ("no-checkpointing",))]]
+    fastest = [Peer("Trainer", ("padding-free",)), Peer("Trainer", ("grouped",))]
+    trl = [Peer("TRL"), Peer("TRL", ("padding-free", "no-checkpointing"))]
+    litgpt = [Peer("LitGPT"), Peer("LitGPT", ("grouped", "fused"))]
+    # LitGPT quantises only on CUDA.
+    return [fastest, [Peer("Trainer"), *trl], *([] if work.method == "qlora" else [litgpt])]
+
+
+def lexp_command(name: str, work: Work, steps: int, gsm8k: Path, scratch: Path) -> list[str]:
     settings = {
-        "model.id": options.model,
-        "data.path": options.gsm8k / "train.jsonl",
-        "data.eval_path": options.gsm8k / "test.jsonl",
+        "model.id": work.model,
+        "method": work.method,
+        "lora.rank": RANK,
+        "lora.alpha": ALPHA,
+        "data.path": gsm8k / "train.jsonl",
+        "data.eval_path": gsm8k / "test.jsonl",
         "data.eval_size": 1,
-        "data.train_size": options.steps * options.batch,
+        "data.train_size": steps * work.batch,
         "data.shuffle": "false",
-        "batch": options.batch,
-        "global_batch": options.batch,
+        "batch": work.batch,
+        "global_batch": work.batch,
+        "hardware": "cpu",
         "precision": "fp32",
+        "lr": work.lr,
+        "weight_decay": WEIGHT_DECAY,
+        "clip": CLIP,
         "schedule": "constant",
         "warmup": 0,
+        "save_weights": "false",
+        "callbacks.turns._target_": "lexp_turns.TakeTurns",
     }
-    with tempfile.TemporaryDirectory() as scratch:
-        _run(["-m", "lexp", *(f"{key}={value}" for key, value in settings.items())], scratch)
-        (result,) = Path(scratch).glob("multirun/*/result.json")
-        metrics = json.loads(result.read_text())["metrics"]
-        losses = [json.loads(line)["loss"] for line in result.with_name("metrics.jsonl").read_text().splitlines()]
-    return metrics | {"resident_bytes": metrics["memory_reserved_max_bytes"], "losses": losses}
+    if work.from_scratch:
+        (tokens := scratch / "tokens.bin").write_bytes(random_tokens(steps * work.batch).tobytes())
+        settings |= {"data.path": tokens, "data.eval_path": tokens, "seq_len": SCRATCH_LENGTH}
+        settings |= {"model.pretrained": "false", **{f"model.config.{k}": v for k, v in SCRATCH_CHANGES.items()}}
+    return [sys.executable, "-m", *name.split(), *(f"{key}={value}" for key, value in settings.items())]
 
 
-def run_trainer(options: argparse.Namespace) -> dict[str, Any]:
-    script = Path(__file__).resolve().with_name("transformers_trainer.py")
-    sizes = [f"--steps={options.steps}", f"--batch={options.batch}"]
-    output = _run([str(script), options.model, str(options.gsm8k / "train.jsonl"), *sizes], ".")
-    return json.loads(output.splitlines()[-1])
+@dataclass(frozen=True)
+class Row:
+    """One contender in one heat."""
+
+    name: str
+    tokens_per_sec: float
+    mfu: float
+    resident: int
+    ratios: list[float]
+    """For each timed step, lexp's speed over this one's."""
+    loss_gap: float
 
 
-def _run(arguments: list[str], folder: str) -> str:
-    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
-    return done.stdout
+def run_heat(key: str, peers: list[Peer], steps: int, options: argparse.Namespace) -> list[Row]:
+    work = WORK[key]
+    own = [LEXP, LEAN] if key == "lora" and Peer("Trainer") in peers else [LEXP]
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        commands = {name: lexp_command(name, work, steps, options.gsm8k, scratch) for name in own}
+        commands |= {peer.name: peer.command(key, steps, options) for peer in peers}
+        contenders = [Contender(*entry, scratch / str(number)) for number, entry in enumerate(commands.items())]
+        race(contenders, steps)
+        (file,) = contenders[0].folder.glob("multirun/*/result.json")
+        metrics = json.loads(file.read_text())["metrics"]
+    # lexp's own clock includes its waits, so only its ratio of work to peak is of use.
+    peak_seconds_per_token = metrics["mfu"] / metrics["tokens_per_sec"]
+    return [_row(contender, contenders[0], work, peak_seconds_per_token) for contender in contenders]
 
 
-def spread(values: list[float], digits: int) -> str:
-    return f"{median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+def _row(contender: Contender, lexp: Contender, work: Work, peak_seconds_per_token: float) -> Row:
+    timed = contender.steps[1:]
+    speed = sum(step["tokens"] for step in timed) / sum(step["seconds"] for step in timed)
+    pairs = list(zip(lexp.steps, contender.steps, strict=True))
+    ratios = [(ours["tokens"] / ours["seconds"]) / (theirs["tokens"] / theirs["seconds"]) for ours, theirs in pairs[1:]]
+    # After the first step, grouping changes the order, and on pythia LitGPT's adapters have another shape.
+    departs = "grouped" in contender.name or ("LitGPT" in contender.name and "pythia" in work.model)
+    gap = max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in (pairs[:1] if departs else pairs))
+    return Row(contender.name, speed, speed * peak_seconds_per_token, timed[-1]["resident"], ratios, gap)
+
+
+def print_table(work: Work, results: list[list[Row]]) -> None:
+    print(f"\n### {work.title}\n")
+    print("| | Tokens/s | MFU | Peak MiB | Speed ratio | By step | Memory ratio | Loss gap |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for lexp, *others in results:
+        print(f"| **lexp** | {lexp.tokens_per_sec:,.0f} | {lexp.mfu:.0%} | {lexp.resident / 2**20:,.0f} | | | | |")
+        for row in others:
+            by_step = f"{median(row.ratios):.2f} ({min(row.ratios):.2f} to {max(row.ratios):.2f})"
+            ratio = f"{lexp.tokens_per_sec / row.tokens_per_sec:.2f} | {by_step}"
+            own = f"{row.tokens_per_sec:,.0f} | {row.mfu:.0%} | {row.resident / 2**20:,.0f}"
+            print(f"| {row.name} | {own} | {ratio} | {lexp.resident / row.resident:.2f} | {row.loss_gap:.0e} |")
+    sys.stdout.flush()
+
+
+def parse_options(description: str | None, work: list[str], steps: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    gsm8k = Path(os.environ.get("LEXP_TEST_DATA", ".")) / "data" / "gsm8k"
+    parser.add_argument("work", nargs="*", default=work, help=f"any of {', '.join(WORK)}")
+    parser.add_argument("--gsm8k", type=Path, default=gsm8k, help="a folder with train.jsonl and test.jsonl")
+    parser.add_argument("--peers", type=Path, default=HERE.parent / ".venv-peers/bin/python", help="their Python")
+    parser.add_argument("--steps", type=int, default=steps, help="the first is not timed")
+    parser.add_argument("--fewer-steps", type=int, default=4, help="for the slower peers")
+    options = parser.parse_args()
+    options.gsm8k, options.peers = options.gsm8k.resolve(), options.peers.absolute()
+    if unknown := set(options.work) - WORK.keys():
+        parser.error(f"{', '.join(unknown)} is not one of {', '.join(WORK)}")
+    if not (options.gsm8k / "train.jsonl").is_file():
+        parser.error(f"{options.gsm8k} has no train.jsonl; name GSM8K's folder with --gsm8k")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    default = Path(os.environ.get("LEXP_TEST_DATA", ".")) / "data" / "gsm8k"
-    parser.add_argument("--gsm8k", type=Path, default=default, help="a folder with train.jsonl and test.jsonl")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--steps", type=int, default=10, help="the first is not timed")
-    parser.add_argument("--batch", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    options.gsm8k = options.gsm8k.resolve()
-    if not (options.gsm8k / "train.jsonl").is_file():
-        parser.error(f"{options.gsm8k} has no train.jsonl; name GSM8K's folder with --gsm8k")
-
-    rounds = [(run_trainer(options), run_lexp(options)) for _ in range(options.rounds)]
-    gap = max(abs(a - b) for peer, own in rounds for a, b in zip(peer["losses"], own["losses"], strict=True))
-
-    print("| | tokens/s | peak resident MiB |\n|---|---|---|")
-    for name, runs in zip(("Transformers Trainer, padded", "lexp"), zip(*rounds, strict=True), strict=True):
-        speeds, sizes = [run["tokens_per_sec"] for run in runs], [run["resident_bytes"] / 2**20 for run in runs]
-        print(f"| {name} | {spread(speeds, 0)} | {spread(sizes, 0)} |")
-    ratios = [[own[name] / peer[name] for peer, own in rounds] for name in ("tokens_per_sec", "resident_bytes")]
-    print(f"| ratio | {spread(ratios[0], 2)} | {spread(ratios[1], 2)} |")
-    print(f"\nlexp's MFU: {median(own['mfu'] for _, own in rounds):.0%}. Largest gap in any step's loss: {gap:.1e}.")
-    if gap > LOSS_TOLERANCE:
-        sys.exit("The losses differ, so the two did not do the same work.")
+    options = parse_options(__doc__, work=list(WORK), steps=10)
+    if not options.peers.is_file():
+        sys.exit(f"{options.peers} is missing. `make bench` installs the peers.")
+    differing = []
+    for key in options.work:
+        fastest, *slower = heats(WORK[key])
+        results = [run_heat(key, fastest, options.steps, options)]
+        results += [run_heat(key, peers, options.fewer_steps, options) for peers in slower if options.fewer_steps]
+        print_table(WORK[key], results)
+        differing += [f"{key}: {r.name}" for rows in results for r in rows if r.loss_gap > WORK[key].loss_tolerance]
+    if differing:
+        sys.exit(f"The losses differ, so these did not do lexp's work: {'; '.join(differing)}")
 
 
 if __name__ == "__main__":

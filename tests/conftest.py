@@ -1,15 +1,30 @@
 import os
+import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
 
-from lexp.sweep.workers import Workers
-from support.project import Project
+# The step's tests must start on a machine that has little more than torch, so the rest is imported late.
+if find_spec("hypothesis"):
+    from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--skip-missing", action="store_true", help="skip the tests that need a missing package")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    missing = report.failed and re.search(r"ModuleNotFoundError: No module named '(\w+)", str(report.longrepr))
+    if missing and missing[1] != "lexp" and collector.config.getoption("--skip-missing"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {missing[1]}")
+    return report
 
 
 def pytest_runtest_setup(item):
@@ -30,6 +45,10 @@ def isolated_environment(tmp_path_factory):
 @pytest.fixture(scope="session")
 def workers(isolated_environment):
     """One fork server for the whole run, so that the libraries are imported once."""
+    for package in ("hydra", "mlflow", "bitsandbytes"):
+        pytest.importorskip(package)
+    from lexp.sweep.workers import Workers
+
     with Workers() as shared:
         yield shared
 
@@ -49,6 +68,8 @@ def empty_store(tmp_path_factory, isolated_environment):
 @pytest.fixture
 def project(tmp_path, monkeypatch, workers, empty_store):
     """An empty folder to run lexp in."""
+    from support.project import Project
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)  # A stock MLFlowLogger sets it for good.
     (tmp_path / "mlflow.db").write_bytes(empty_store.read_bytes())

@@ -4,7 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lexp.callbacks import Workload
 from lexp.callbacks.flop_count import FlopCount
-from lexp.data.batches import MicroBatch
+from lexp.data.micro_batch import MicroBatch
 from lexp.devices.precision import Placement
 from lexp.models.load import load_weights
 from lexp.ops.attention import CAUSAL

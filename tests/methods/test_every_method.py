@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from lexp.cli.conf_folders import ConfFolders
-from lexp.data.batches import MicroBatch
+from lexp.data.micro_batch import MicroBatch
 from lexp.data.store import load_examples
 from lexp.evaluation.generate import generate
 from lexp.results import lines

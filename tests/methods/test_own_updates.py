@@ -5,8 +5,9 @@ import torch
 from peft import PeftModel
 from peft.optimizers import create_lorafa_optimizer, create_loraplus_optimizer
 
-from lexp.data.batches import IGNORED, Steps
+from lexp.data.batches import Steps
 from lexp.data.corpus import load_corpus
+from lexp.data.micro_batch import IGNORED
 from lexp.models.tokenizer import byte_tokenizer
 from lexp.results import lines
 from lexp.train.assemble import assemble, build_method

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lexp.data.batches import MicroBatch
+from lexp.data.micro_batch import MicroBatch
 from lexp.devices.precision import Placement
 from lexp.ops.fast_path import fast_forward
 from lexp.ops.forward import Forward

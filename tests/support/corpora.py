@@ -29,8 +29,8 @@ def read(path, **data):
     return [example for _, example in read_examples(reading, spec.data)], reading.notes
 
 
-def corpus_of(path, **data):
-    spec = spec_with(path=str(path), **data)
+def corpus_of(path, seq_len=1024, **data):
+    spec = spec_with(seq_len, path=str(path), **data)
     return load_corpus(spec, Inputs(model=ModelFiles(), **dict(find_data(spec.data))), byte_tokenizer)
 
 

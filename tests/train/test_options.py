@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lexp.data.batches import MicroBatch
+from lexp.data.micro_batch import MicroBatch
 from lexp.devices.precision import Placement
 from lexp.models.load import load_weights
 from lexp.models.quantize import import_bitsandbytes

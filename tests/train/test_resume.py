@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -50,7 +51,14 @@ def resumed_from(cell):
 
 
 @pytest.mark.parametrize(
-    "settings", ["method=lora", "method=qlora optimizer=adamw8bit", "method=full precision=fp16_mixed"]
+    "settings",
+    [
+        "method=lora",
+        "method=qlora optimizer=adamw8bit",
+        "method=full precision=fp16_mixed",
+        "method=full precision=bf16_mixed memory.offload=[master,optimizer,gradients]",
+        "method=full optimizer=adamw8bit memory=offload",
+    ],
 )
 def test_killed_mid_epoch_and_again_at_an_epochs_end(project, settings):
     command = faulty("kill", f"{settings} checkpoint_every=2")
@@ -58,6 +66,18 @@ def test_killed_mid_epoch_and_again_at_an_epochs_end(project, settings):
     stop_at(project, 8, command)
     assert "resuming" in project.succeed(command).err
     assert resumed_from(project.cell()) == [2, 6]
+    assert_as_unbroken(project, command)
+
+
+def test_pretraining_on_shards_with_stochastic_rounding(project):
+    for shard in range(3):
+        (project.path / f"train-{shard}.bin").write_bytes(
+            np.random.default_rng(shard).integers(258, size=90, dtype="<u2")
+        )
+    settings = "data.path=train-*.bin seq_len=16 method=full precision=bf16 optimizer=adamw_bf16 checkpoint_every=2"
+    stop_at(project, 5, command := faulty("kill", settings))
+    project.succeed(command)
+    assert resumed_from(project.cell()) == [4]
     assert_as_unbroken(project, command)
 
 

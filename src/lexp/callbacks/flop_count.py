@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from lexp.callbacks.workload import Workload
-from lexp.models.structure import find_head, find_transformer, learned_prompt, logical_size
+from lexp.models.structure import find_blocks, find_head, find_transformer, learned_prompt, logical_size, parts_of
 
 # These hold tables, or make weights that all tokens then share.
 _NOT_PER_TOKEN = ("lora_embedding", "prompt_encoder", "vblora_")
@@ -24,24 +24,35 @@ class FlopCount:
         config = transformer.config.get_text_config() if transformer is not None else None
         in_head = set(head.modules()) if head is not None else set()
         body = [(name, module) for name, module in model.named_modules() if module not in in_head]
-        self._body_weights, self._body_per_token = _matrix_costs(body, config)
+        _, self._body_per_token = _matrix_costs(body, config)
+        _, self._fp8_per_token = _matrix_costs([(n, m) for n, m in body if type(m).__name__ == "Float8Linear"], config)
         _, self._head_per_row = _matrix_costs([("", module) for module in in_head], config)
         self._attention_width, self._windows = _attention_layers(config)
         self._prompt = learned_prompt(model)
-        self._recomputes = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+        # A part that is recomputed inside a recomputed block runs a third time.
+        repeats = _recomputed(model)
+        named = {module: name for name, module in body}
+        self._weights_again = sum(_matrix_costs([(named[m], m) for m in part.modules()], config)[0] for part in repeats)
+        attending = parts_of(model, "attention")
+        again = sum(module in attending for part in repeats for module in part.modules())
+        self._attention_again = again / len(attending) if attending else 0.0
 
     def model(self, work: Workload) -> int:
         """What the step needs, however it is computed. A learned prompt is needed once."""
         return round(self._training(work.lengths, 1) + self._head_per_row * work.trained_tokens)
 
     def hardware(self, work: Workload) -> int:
-        """That, with padding, untrained rows of the head, repeats of the prompt, and recomputed blocks."""
+        """That, with padding, untrained rows of the head, repeats of the prompt, and what is recomputed."""
         lengths = work.computed_lengths or work.lengths
         prompts = work.prompt_passes or len(lengths)
         flops = self._training(lengths, prompts) + self._head_per_row * (work.head_rows or work.trained_tokens)
         tokens = sum(lengths) + prompts * self._prompt.embedded
-        again = 2 * self._body_weights * tokens + self._attention_forward(lengths, prompts)
-        return round(flops + again if self._recomputes else flops)
+        again = 2 * self._weights_again * tokens + self._attention_again * self._attention_forward(lengths, prompts)
+        return round(flops + again)
+
+    def in_fp8(self, work: Workload) -> int:
+        """The part of `model` that is products in fp8."""
+        return round(self._fp8_per_token * (sum(work.lengths) + self._prompt.embedded))
 
     def _training(self, lengths: list[int], prompts: int) -> float:
         tokens = sum(lengths) + prompts * self._prompt.embedded
@@ -59,6 +70,22 @@ class FlopCount:
             own = sum(band(prompt.length + length, window) - band(prompt.length, window) for length in lengths)
             pairs += layers * (own + prompts * band(prompt.embedded, window))
         return 4 * self._attention_width * pairs
+
+
+def utilisation(
+    flops: float, in_fp8: float, seconds: float, peak: float | None, fp8_peak: float | None
+) -> float | None:
+    """MFU: the time that the FLOPs need at the peak rates, in TFLOP/s, over the time taken."""
+    if not peak or (in_fp8 and not fp8_peak):
+        return None
+    return ((flops - in_fp8) / peak + in_fp8 / (fp8_peak or peak)) / 1e12 / seconds
+
+
+def _recomputed(model: nn.Module) -> list[nn.Module]:
+    """By lexp, or by Transformers' own checkpointing."""
+    by_transformers = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+    by_lexp = [module for module in model.modules() if getattr(type(module), "is_recomputed", False)]
+    return by_lexp + (find_blocks(model) if by_transformers else [])
 
 
 def _matrix_costs(modules: Iterable[tuple[str, nn.Module]], config: Any) -> tuple[float, float]:

@@ -4,38 +4,42 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lexp.callbacks.flop_count import FlopCount
+from lexp.callbacks.flop_count import FlopCount, utilisation
 from lexp.callbacks.monitor import Monitor, TimedStep, over_ranks
 from lexp.callbacks.workload import workload_of
-from lexp.devices.peak import peak_tflops
+from lexp.devices.peak import card_peaks, peak_tflops
 
 
 class FlopsMonitor(Monitor):
-    """Logs TFLOP/s per device and MFU. The summary's rates leave out the first step, which warms up.
+    """Logs TFLOP/s per device and MFU. The summary's rates leave out the first step, and any that compiles.
 
     Without `peak_tflops`, a known card has its vendor's peak, a CPU's is measured, and other devices
     get no MFU.
     """
 
-    def __init__(self, peak_tflops: float | None = None) -> None:
-        self.peak_tflops = peak_tflops
+    def __init__(self, peak_tflops: float | None = None, fp8_peak_tflops: float | None = None) -> None:
+        self.peak_tflops, self.fp8_peak_tflops = peak_tflops, fp8_peak_tflops
         self._step: Counter[str] = Counter()
-        self._totals = dict.fromkeys(("model", "hardware", "device_seconds", "model_with_warmup"), 0.0)
+        self._totals = dict.fromkeys(("model", "hardware", "in_fp8", "device_seconds", "model_with_warmup"), 0.0)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._count = FlopCount(pl_module)
         if self.peak_tflops is None:
             self.peak_tflops = peak_tflops(trainer.strategy.root_device, _product_dtype(trainer, pl_module))
+        self.fp8_peak_tflops = self.fp8_peak_tflops or card_peaks(trainer.strategy.root_device).get("fp8")
 
     def count_batch(self, pl_module: LightningModule, batch: Any) -> None:
         work = workload_of(pl_module, batch)
-        self._step.update(model=self._count.model(work), hardware=self._count.hardware(work))
+        self._step.update(
+            model=self._count.model(work), hardware=self._count.hardware(work), in_fp8=self._count.in_fp8(work)
+        )
 
     def measure(self, trainer: Trainer, step: TimedStep) -> dict[str, float | None]:
-        model, hardware = over_ranks(trainer, [self._step.pop("model"), self._step.pop("hardware")], "sum")
-        work = {"model": model, "hardware": hardware, "device_seconds": step.seconds * trainer.world_size}
-        self._totals["model_with_warmup"] += model
+        kinds = "model", "hardware", "in_fp8"
+        counts = over_ranks(trainer, [self._step.pop(kind) for kind in kinds], "sum")
+        work = dict(zip(kinds, counts, strict=True)) | {"device_seconds": step.seconds * trainer.world_size}
+        self._totals["model_with_warmup"] += work["model"]
         if not step.warmup:
             for name, amount in work.items():
                 self._totals[name] += amount
@@ -48,14 +52,14 @@ class FlopsMonitor(Monitor):
         if not work["device_seconds"]:
             return dict.fromkeys(("model_tflops", "hardware_tflops", "mfu"))
         model, hardware = (work[kind] / work["device_seconds"] / 1e12 for kind in ("model", "hardware"))
-        mfu = model / self.peak_tflops if self.peak_tflops else None
+        mfu = utilisation(work["model"], work["in_fp8"], work["device_seconds"], self.peak_tflops, self.fp8_peak_tflops)
         return {"model_tflops": model, "hardware_tflops": hardware, "mfu": mfu}
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._totals)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._totals = dict(state_dict)
+        self._totals |= state_dict
 
 
 def _product_dtype(trainer: Trainer, module: LightningModule) -> torch.dtype:

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch._dynamo.utils import counters
 
 from lexp.results.metrics import STEP_PREFIX
 
@@ -28,7 +29,9 @@ class _Clock:
         self._device = trainer.strategy.root_device
         self._step = trainer.global_step
         self._seconds = 0.0
-        self._steps_timed = 0
+        self._warming = 1
+        """Steps still to be left out, counting this one."""
+        self._graphs = _graphs_compiled()
         self._in_batch = False
         self._finished: TimedStep | None = None
         self._since: float | None = None
@@ -45,10 +48,17 @@ class _Clock:
             self._seconds += now - (self._since or now)
             self._in_batch, self._finished, self._since = False, None, now
             if step != self._step:
-                self._finished = TimedStep(self._seconds, warmup=self._steps_timed == 0)
+                if self._graphs != (graphs := _graphs_compiled()):
+                    # CUDA graphs are recorded in the step after.
+                    self._graphs, self._warming = graphs, 2 if self._device.type == "cuda" else 1
+                self._finished = TimedStep(self._seconds, warmup=self._warming > 0)
                 self._step, self._seconds = step, 0.0
-                self._steps_timed += 1
+                if self._warming:
+                    self._warming, self._since = self._warming - 1, None
         return self._finished
+
+    def leave_out_step(self) -> None:
+        self._warming = max(self._warming, 1)
 
     def leave_out_logging(self) -> None:
         if self._since is not None:
@@ -64,6 +74,15 @@ class _Clock:
 
 
 _clocks: WeakKeyDictionary[Trainer, _Clock] = WeakKeyDictionary()
+
+
+def _graphs_compiled() -> int:
+    return int(counters["stats"]["unique_graphs"])
+
+
+def leave_step_untimed(trainer: Trainer) -> None:
+    """Count the step in progress as warm-up."""
+    _clocks[trainer].leave_out_step()
 
 
 class Monitor(Callback):

@@ -10,7 +10,7 @@ from lexp.callbacks.workload import workload_of
 class ThroughputMonitor(Monitor):
     """Logs step time, and real tokens and examples per second over all devices.
 
-    The summary leaves out the first step, which warms up.
+    The summary leaves out the first step, and any that compiles.
     """
 
     def __init__(self) -> None:

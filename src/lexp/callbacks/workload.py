@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lexp.data.batches import IGNORED
+from lexp.data.micro_batch import IGNORED
 
 
 @dataclass(frozen=True)

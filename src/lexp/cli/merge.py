@@ -79,7 +79,7 @@ def _base(cell: CellFolder, spec: Spec, result: Result) -> ModelFiles:
     if ModelFiles(revision=revision).is_local:
         named = json.loads((cell.weights / "adapter_config.json").read_bytes())["base_model_name_or_path"]
         where = {"id": named if spec.model.pretrained and Path(named).exists() else spec.model.id}
-    files = fetch_model(spec.model.model_copy(update=where))
+    files = fetch_model(spec.model.model_copy(update=where), any(cell.weights.glob("tokenizer*")))
     if files.revision != revision:
         raise InputError(f"The base model in {files.folder} has changed since this cell was trained.")
     return files

@@ -8,7 +8,7 @@ from lexp.cli.experiment import SOURCE_KEYS, read_yaml
 from lexp.spec import keys
 from lexp.spec.errors import InputError
 
-_INDEPENDENT_OF_SOURCE = {"defaults", "shuffle", "split_seed", "train_on_prompt"}
+_INDEPENDENT_OF_SOURCE = {"defaults", "shuffle", "split_seed", "train_on_prompt", "pack"}
 
 
 def discard_replaced_presets(tree: dict[str, Any], files: Mapping[str, Path], explicit: set[str]) -> None:
@@ -19,7 +19,8 @@ def discard_replaced_presets(tree: dict[str, Any], files: Mapping[str, Path], ex
         if f"{group}.{source}" not in explicit:
             continue
         preset = read_yaml(files[group])
-        if settings[source] == preset.get(source):
+        # With no id, a model preset is its architecture.
+        if settings[source] == preset.get(source) or (group == "model" and settings[source] is None):
             continue
         settings["name"] = Path(str(settings[source])).name
         for key in preset.keys() - _INDEPENDENT_OF_SOURCE - {"name"}:

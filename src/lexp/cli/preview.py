@@ -41,7 +41,8 @@ def main(arguments: list[str]) -> int:
     corpus, tokenizer = _load(spec)
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(f"Data {spec.data.path or spec.data.name}: {corpus.summary()}.")
-    console.print(f"Tokenizer of {spec.model.id or spec.model.name}. Trained tokens are between {_OPEN} and {_CLOSE}.")
+    shown = "Token ids" if tokenizer is None else f"Tokenizer of {spec.model.id or spec.model.name}"
+    console.print(f"{shown}. Trained tokens are between {_OPEN} and {_CLOSE}.")
     for position in range(min(options.rows, len(corpus.train))):
         ids, trained = example = corpus.train[position]
         place = corpus.train.place(corpus.train.usable[position])
@@ -60,11 +61,11 @@ def main(arguments: list[str]) -> int:
 def _load(spec: Spec) -> tuple[Corpus, Any]:
     data = find_data(spec.data, with_test=spec.generates)
     glance_at(data, spec)
-    files = fetch_model(spec.model.model_copy(update={"pretrained": False}))  # No weights are needed.
+    files = fetch_model(spec.model.model_copy(update={"pretrained": False}), data.has_text)  # No weights are needed.
     from lexp.models.tokenizer import load_tokenizer
 
     tokenizer = cache(partial(load_tokenizer, spec.model, files))
-    return load_corpus(spec, Inputs(model=files, **dict(data)), tokenizer), tokenizer()
+    return load_corpus(spec, Inputs(model=files, **dict(data)), tokenizer), tokenizer() if files.has_tokenizer else None
 
 
 def _shown(example: Tokens, tokenizer: Any) -> Text:
@@ -72,10 +73,16 @@ def _shown(example: Tokens, tokenizer: Any) -> Text:
     for trained, run in groupby(example[1]):
         done += len(list(run))
         # Decoded from the start, since a tokenizer may drop the space that opens a piece.
-        whole = tokenizer.decode(ids[:done], clean_up_tokenization_spaces=False).rstrip("\ufffd")
+        whole = _decoded(ids[:done], tokenizer)
         piece, before = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], whole[len(before) :]), whole
         text.append(*((f"{_OPEN}{piece}{_CLOSE}", "green") if trained else (piece, "dim")))
     return text
+
+
+def _decoded(ids: list[int], tokenizer: Any) -> str:
+    if tokenizer is None:
+        return " ".join(map(str, ids))
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).rstrip("\ufffd")
 
 
 def _lengths(corpus: Corpus) -> Table:

@@ -1,43 +1,16 @@
 """Cut examples into optimizer steps, and steps into micro-batches."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from lexp.data.corpus import Split
-from lexp.data.store import Tokens
+from lexp.data.micro_batch import MicroBatch
 from lexp.spec.schema import Spec
-
-IGNORED = -100
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    """Examples laid end to end."""
-
-    tokens: Tensor
-    targets: Tensor
-    """The token that each position predicts, or IGNORED."""
-    lengths: list[int]
-    trained: list[int]
-    """Each example's number of trained tokens."""
-
-    @classmethod
-    def of(cls, examples: Sequence[Tokens]) -> "MicroBatch":
-        targets = [
-            np.append(np.where(marks[1:], ids[1:].astype(np.int64), IGNORED), IGNORED) for ids, marks in examples
-        ]
-        return cls(
-            tokens=torch.from_numpy(np.concatenate([ids for ids, _ in examples]).astype(np.int64)),
-            targets=torch.from_numpy(np.concatenate(targets)),
-            lengths=[len(ids) for ids, _ in examples],
-            trained=[int(marks[1:].sum()) for _, marks in examples],
-        )
 
 
 @dataclass(frozen=True)
@@ -66,6 +39,10 @@ class Steps:
     def __len__(self) -> int:
         return self.per_epoch
 
+    @cached_property
+    def has_fixed_shapes(self) -> bool:
+        return not np.ptp(self._split.column("length"))
+
     @property
     def budget(self) -> int:
         """How many examples the whole run trains on."""
@@ -86,6 +63,8 @@ class Steps:
             epoch, step = divmod(done, self.per_epoch)
             if step == 0:
                 order = self._order(epoch)
+            if size and self.has_fixed_shapes:
+                break
             for group in self._groups(order, step):
                 tokens = lengths[group].max() * len(group) if padded else lengths[group].sum()
                 worst, size = (group, tokens) if tokens > size else (worst, size)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lexp.data import synthetic
 from lexp.data.store import Tokens, TokenStore
 from lexp.data.tokenise import tokenised
 from lexp.spec.errors import InputError
@@ -133,11 +134,16 @@ class Corpus:
 def load_corpus(spec: Spec, inputs: Inputs, load_tokenizer: Callable[[], Any]) -> Corpus:
     data, tokenizer = spec.data, cache(load_tokenizer)
 
+    def stored(files: list[DataFile], read_as: Spec, held_out: bool) -> TokenStore:
+        if files == [synthetic.SOURCE]:
+            return synthetic.Synthetic(spec, inputs.model, held_out=held_out)
+        return tokenised(files, read_as, inputs.model, tokenizer)
+
     def of_own_files(name: str, files: list[DataFile], size: int | None, read_as: Spec = spec) -> Split:
-        other = tokenised(files, read_as, inputs.model, tokenizer)
+        other = stored(files, read_as, held_out=True)
         return Split(name, other, files, _rows(other), size)
 
-    store = tokenised(inputs.train, spec, inputs.model, tokenizer)
+    store = stored(inputs.train, spec, held_out=False)
     rows = _rows(store)
     if inputs.held_out:
         held_out = of_own_files("held-out", inputs.held_out, data.eval_size)

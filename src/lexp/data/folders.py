@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lexp.data.formats.read import SUFFIXES, TEXT_SUFFIXES, format_suffix
+from lexp.data.formats.token_file import TOKEN_SUFFIXES
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|changelog)(\..*)?|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow", re.IGNORECASE
@@ -33,6 +34,7 @@ def data_files(folder: Path) -> tuple[list[Path], list[Path]]:
     # Text files beside tables are notes on them.
     tables = [file for file in files if format_suffix(file) in SUFFIXES - TEXT_SUFFIXES]
     data = tables or [file for file in files if format_suffix(file) in TEXT_SUFFIXES]
+    data = data or [file for file in files if format_suffix(file) in TOKEN_SUFFIXES]
     return data, in_order(set(files) - set(data))
 
 

@@ -6,11 +6,13 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from lexp.data import arithmetic, folders
+from lexp.data import arithmetic, folders, synthetic
 from lexp.data.cache import cached
 from lexp.data.formats.read import SUFFIXES, format_suffix
+from lexp.data.formats.token_file import TOKEN_SUFFIXES
 from lexp.data.hub import fetch_split
 from lexp.data.reader import read_examples, start_reading
+from lexp.data.shards import are_tokens
 from lexp.spec.digest import file_digest
 from lexp.spec.errors import InputError, suggestion
 from lexp.spec.groups import DataSpec
@@ -25,6 +27,8 @@ _GLANCE_ROWS, _GLANCE_BELOW_BYTES = 2000, 64 * 2**20
 
 def find_data(data: DataSpec, with_test: bool = True) -> DataFiles:
     notes: list[str] = []
+    if data.generator == "synthetic":
+        return _synthetic(data)
     if data.path is None:
         train, held_out, test = _generate(data)
     elif _is_repository(data.path, data.config or data.split or data.eval_split or data.test_split):
@@ -41,7 +45,15 @@ def find_data(data: DataSpec, with_test: bool = True) -> DataFiles:
         notes += _left_out(folders.in_order(set(train) - set(rest)), "of training, as used for scoring")
         train = rest
     found = {"train": train, "held_out": held_out, "test": test, "unrelated": unrelated}
-    return DataFiles(notes=notes, **{name: _pinned(files) for name, files in found.items()})
+    pinned = {name: _pinned(files) for name, files in found.items()}
+    return DataFiles(notes=notes, has_text=not all(are_tokens(files) for files in pinned.values() if files), **pinned)
+
+
+def _synthetic(data: DataSpec) -> DataFiles:
+    for key in ("eval_path", "test_path", "forgetting_path"):
+        if getattr(data, key):
+            raise InputError(f"data=synthetic teaches nothing to score, so data.{key} does not apply.")
+    return DataFiles(train=[synthetic.SOURCE], held_out=[synthetic.SOURCE], has_text=False)
 
 
 def _other_split(which: str, data: DataSpec, notes: list[str]) -> list[Path]:
@@ -61,8 +73,10 @@ def _other_split(which: str, data: DataSpec, notes: list[str]) -> list[Path]:
 
 def glance_at(files: DataFiles, spec: Spec) -> None:
     """Most mistakes show in the first rows, and finding them there spares the wait for a download."""
+    if spec.generates and (spec.data.pack or any(map(are_tokens, (files.train, files.held_out, files.test)))):
+        raise InputError("Packed sequences and token files hold no questions to answer. Set scorer=none.")
     for group in (files.train, files.held_out, files.test):
-        if group and group[0].path.stat().st_size < _GLANCE_BELOW_BYTES:
+        if group and not are_tokens(group) and group[0].path.stat().st_size < _GLANCE_BELOW_BYTES:
             reading = start_reading(group[0].path, spec, is_only_file=len(group) == 1)
             sum(1 for _ in islice(read_examples(reading, spec.data), _GLANCE_ROWS))
 
@@ -79,7 +93,11 @@ def _is_repository(where: str, config_or_split: str | None) -> bool:
     path = Path(where)
     if path.exists():
         return path.is_dir() and bool(config_or_split)
-    return bool(_HUB_ID.fullmatch(where)) and format_suffix(path) not in SUFFIXES and not path.parent.exists()
+    return (
+        bool(_HUB_ID.fullmatch(where))
+        and format_suffix(path) not in SUFFIXES | TOKEN_SUFFIXES
+        and not path.parent.exists()
+    )
 
 
 def _training_files(where: str, data: DataSpec, notes: list[str]) -> tuple[list[Path], list[Path]]:
@@ -105,7 +123,9 @@ def _find(key: str, where: str, notes: list[str]) -> list[Path]:
     if path.is_dir():
         files, others = folders.data_files(path)
         if not files:
-            raise InputError(f"{key}={where} holds no data file: none ends in {', '.join(sorted(SUFFIXES))}.")
+            raise InputError(
+                f"{key}={where} holds no data file: none ends in {', '.join(sorted(SUFFIXES | TOKEN_SUFFIXES))}."
+            )
         notes += _left_out(others, "as not data")
         return files
     # Path.glob takes no absolute pattern.

@@ -18,7 +18,7 @@ _FIELDS = (
     *("row", "file", "line", "characters", "fingerprint"),
 )
 _PACKED = struct.Struct("<Q" + "I" * (len(_FIELDS) - 2) + "Q")
-_ENTRY = np.dtype([(name, f"<{code}") for name, code in zip(_FIELDS, _PACKED.format[1:], strict=True)])
+ENTRY = np.dtype([(name, f"<{code}") for name, code in zip(_FIELDS, _PACKED.format[1:], strict=True)])
 
 
 class Entry(NamedTuple):
@@ -47,10 +47,13 @@ class TokenStore:
     """Every example of some files, in their order. One with no trained token keeps its place, unused."""
 
     def __init__(self, folder: Path) -> None:
-        self.index = np.fromfile(folder / "index.bin", dtype=_ENTRY)
-        self.facts = StoreFacts.model_validate_json((folder / "facts.json").read_bytes())
+        self._read_index(folder)
         self._tokens = np.memmap(folder / "tokens.bin", dtype="<u4", mode="r")
         self._trained = np.memmap(folder / "trained.bin", dtype=np.bool_, mode="r")
+
+    def _read_index(self, folder: Path) -> None:
+        self.index = np.fromfile(folder / "index.bin", dtype=ENTRY)
+        self.facts = StoreFacts.model_validate_json((folder / "facts.json").read_bytes())
 
     def __getitem__(self, position: int) -> Tokens:
         entry = self.index[position]
@@ -76,12 +79,8 @@ class TokenStore:
                 answer = answers.tobytes().rfind(0, 0, end) + 1, end
                 marks = np.ones_like(answers) if train_on_prompt and end else answers.copy()
                 marks[:1] = False  # Nothing comes before the first token to predict it from.
-                tokens, length = ids.astype("<u4"), min(len(ids), seq_len)
-                content = tokens[:length].tobytes() + marks[:length].tobytes()
-                fingerprint = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
-                sizes = length, np.count_nonzero(marks[:length]), len(ids), np.count_nonzero(marks)
-                index_file.write(_PACKED.pack(start, *sizes, *answer, *about, fingerprint))
-                token_file.write(tokens.tobytes())
+                index_file.write(index_line(start, (ids, marks), seq_len, answer, about))
+                token_file.write(ids.astype("<u4").tobytes())
                 trained_file.write(marks.tobytes())
                 start += len(ids)
                 highest = max(highest, int(ids.max(initial=0)))
@@ -90,6 +89,15 @@ class TokenStore:
             trained_file.write(bytes(1))
         facts.highest_token = highest
         (folder / "facts.json").write_text(facts.model_dump_json(), encoding="utf-8")
+
+
+def index_line(start: int, tokens: Tokens, seq_len: int, answer: tuple[int, int], origin: Sequence[int]) -> bytes:
+    """`origin` is the row, file, line and characters."""
+    (ids, marks), length = tokens, min(len(tokens[0]), seq_len)
+    content = ids[:length].astype("<u4").tobytes() + marks[:length].tobytes()
+    fingerprint = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+    sizes = length, np.count_nonzero(marks[:length]), len(ids), np.count_nonzero(marks)
+    return _PACKED.pack(start, *sizes, *answer, *origin, fingerprint)
 
 
 def save_examples(path: Path, examples: Sequence[Tokens]) -> None:

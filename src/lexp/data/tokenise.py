@@ -11,7 +11,9 @@ from lexp.data.encode import Encoder, Rendered
 from lexp.data.examples import Chat, Text
 from lexp.data.formats.read import format_suffix
 from lexp.data.formats.row import Reading, RowError
+from lexp.data.packing import packed
 from lexp.data.reader import read_examples, start_reading
+from lexp.data.shards import Shards, are_tokens
 from lexp.data.store import Entry, FileFacts, StoreFacts, Tokens, TokenStore
 from lexp.spec.inputs import DataFile, ModelFiles
 from lexp.spec.schema import Spec
@@ -24,14 +26,18 @@ _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 500_000
 
 def tokenised(files: Sequence[DataFile], spec: Spec, model: ModelFiles, tokenizer: Callable[[], Any]) -> TokenStore:
     """The tokenizer is loaded only if the cache lacks these files."""
+    if are_tokens(files):
+        return Shards(files, spec.seq_len, spec.data.token_type)
 
     def build(folder: Path) -> None:
         facts = StoreFacts()
         entries = _entries(files, spec, Encoder(tokenizer()), facts)
+        if spec.data.pack:
+            entries = packed(entries, spec.seq_len, facts)
         TokenStore.write(folder, entries, spec.seq_len, spec.data.train_on_prompt, facts)
 
     contents = [(file.digest, format_suffix(file.path)) for file in files]
-    settings = [spec.seq_len, spec.data.model_dump(include=_SETTINGS)]
+    settings = [spec.seq_len, spec.data.model_dump(include=_SETTINGS), *["packed"] * spec.data.pack]
     key = [_ENCODING_VERSION, version("transformers"), model.tokenizer, settings, contents]
     return TokenStore(cached("tokens", key, build))
 
@@ -43,7 +49,7 @@ def _entries(files: Sequence[DataFile], spec: Spec, encoder: Encoder, facts: Sto
         for chunk in _chunks(reading, spec, encoder, facts):
             encoded = encoder.encode([rendered for _, _, rendered in chunk])
             for (line, is_text, rendered), tokens, row in zip(chunk, encoded, rows, strict=False):
-                for piece in _windows(tokens, spec.seq_len) if is_text else [tokens]:
+                for piece in _windows(tokens, spec.seq_len) if is_text and not spec.data.pack else [tokens]:
                     yield Entry(row, number, line, len(rendered.text), piece)
         facts.files.append(FileFacts(unit=reading.unit, form=reading.form, notes=reading.notes))
     facts.notes = sorted(encoder.notes)

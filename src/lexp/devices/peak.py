@@ -10,8 +10,8 @@ import torch
 from torch.nn.functional import linear
 
 from lexp.devices.precision import DTYPES
+from lexp.spec.cards import card_file
 from lexp.spec.locations import cache_dir
-from lexp.spec.machine import known_card
 
 _Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -27,9 +27,12 @@ def peak_tflops(device: torch.device, dtype: torch.dtype) -> float | None:
         threads = torch.get_num_threads()
         setup = f"{torch.cpu.get_capabilities().get('cpu_name')} {threads} {dtype} {torch.__version__}"
         return steady_rate(setup, _measure_cpu(dtype, threads))
-    card = known_card(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-    name = next((name for name, known in DTYPES.items() if known == dtype), "")
-    return card.peak_tflops.get(name) if card else None
+    return card_peaks(device).get(next((name for name, known in DTYPES.items() if known == dtype), ""))
+
+
+def card_peaks(device: torch.device) -> dict[str, float]:
+    card = card_file(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return dict(card["peak_tflops"]) if card else {}
 
 
 def steady_rate(setup: str, measured: float) -> float:

@@ -2,11 +2,12 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lexp.spec.schema import Spec
+if TYPE_CHECKING:
+    from lexp.spec.schema import Spec
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -20,7 +21,7 @@ class Placement:
     mixed: bool = False
 
     @classmethod
-    def of(cls, spec: Spec) -> "Placement":
+    def of(cls, spec: "Spec") -> "Placement":
         kind = spec.hardware.kind
         device = torch.device(kind) if kind == "cpu" else torch.device(kind, 0)
         return cls(device, DTYPES[spec.precision.dtype], spec.precision.mixed)
@@ -33,3 +34,13 @@ class Placement:
             return nullcontext()
         # The cache would keep a half-precision copy of each weight, which is used only once.
         return torch.autocast(self.device.type, self.products, cache_enabled=False)
+
+
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """The type that products of this tensor are being cast to, if any."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def has_fp8_units(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)

@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 import torch
 
+from lexp.devices.precision import has_fp8_units
 from lexp.spec.machine import Device, Machine
 
 _LIBRARIES = ("lexp", "torch", "lightning", "transformers", "tokenizers", "peft", "bitsandbytes")
@@ -17,7 +18,8 @@ def probe() -> Machine:
     cpu_name = str(cpu.get("cpu_name") or platform.machine())
     if torch.cuda.is_available():
         native = torch.cuda.is_bf16_supported(including_emulation=False)
-        devices.append(Device(kind="cuda", name=torch.cuda.get_device_name(), native_bf16=native))
+        name, fp8 = torch.cuda.get_device_name(), has_fp8_units(torch.device("cuda", 0))
+        devices.append(Device(kind="cuda", name=name, native_bf16=native, native_fp8=fp8))
         versions["cuda"] = str(torch.version.cuda or torch.version.hip)
     if torch.backends.mps.is_available():
         native = torch.backends.mps.is_macos_or_newer(14, 0)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from lexp.data.batches import MicroBatch
+from lexp.data.micro_batch import MicroBatch
 from lexp.ops.forward import Forward
 from lexp.results.record import HeldOutLosses
 

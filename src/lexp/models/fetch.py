@@ -14,7 +14,9 @@ _ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.b
 _WEIGHT_FORMATS = (["model*.safetensors"], ["pytorch_model*.bin"])
 
 
-def fetch_model(model: ModelSpec) -> ModelFiles:
+def fetch_model(model: ModelSpec, needs_tokenizer: bool = True) -> ModelFiles:
+    if not needs_tokenizer and not model.pretrained and "model_type" in model.architecture:
+        return ModelFiles(has_tokenizer=False)
     files = _find(model)
     if files.folder is not None:
         files.tokenizer = _content(_matching(files.folder, _patterns(model)))

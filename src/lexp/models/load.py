@@ -33,7 +33,7 @@ def load_config(model: ModelSpec, files: ModelFiles) -> Any:
 
 def _stated_config(model: ModelSpec, files: ModelFiles) -> Any:
     if files.folder is None:
-        return AutoConfig.for_model(**BYTE_TOKEN_IDS | model.architecture)
+        return AutoConfig.for_model(**(BYTE_TOKEN_IDS if files.has_tokenizer else {}) | model.architecture)
     changes = {} if model.pretrained else model.architecture
     return AutoConfig.from_pretrained(files.folder, trust_remote_code=model.trust_remote_code, **changes)
 

@@ -1,8 +1,11 @@
 """Find a model's parts and count its parameters."""
 
+import re
 from typing import Any, NamedTuple
 
 from torch import nn
+
+_PART_CLASSES = {"norm": "Norm$", "attention": "Attention$", "feed_forward": "MLP$|FeedForward$|Mo[eE](Block)?$"}
 
 
 def find_transformer(module: nn.Module) -> Any | None:
@@ -53,3 +56,17 @@ def count_parameters(module: nn.Module) -> dict[str, int]:
         "trainable_params": sum(logical_size(p) for p in parameters if p.requires_grad),
         "total_params": sum(logical_size(p) for p in parameters),
     }
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The list of layers that holds most of the weights."""
+    lists = [module for module in (find_transformer(model) or model).modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: sum(map(logical_size, layers.parameters())), default=[]))
+
+
+def parts_of(module: nn.Module, part: str) -> list[nn.Module]:
+    """The outermost modules within it that are a `norm`, an `attention` or a `feed_forward`, by their class."""
+    found = []
+    for child in module.children():
+        found += [child] if re.search(_PART_CLASSES[part], type(child).__name__) else parts_of(child, part)
+    return found

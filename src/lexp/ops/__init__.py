@@ -1,1 +1,1 @@
-"""The forward pass: padding-free attention, the chunked head loss, and their plain twins."""
+"""The step: padding-free attention, lean layers, the head loss, recomputation, compiling and low precision."""

@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
+from lexp.devices.precision import autocast_dtype
 from lexp.spec.errors import UnsupportedError
 
 CAUSAL = "lexp_packed"
@@ -35,10 +36,13 @@ class Packing:
     bounds: Tensor
     prefix: int = 0
     """Keys that come before the examples, and that every example sees."""
+    width: int = 0
+    """Every example's length, in a run whose shapes are fixed."""
 
     @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device, prefix: int = 0) -> "Packing":
-        return cls(list(lengths), torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device), prefix)
+    def of(cls, lengths: Sequence[int], device: torch.device, prefix: int = 0, fixed: bool = False) -> "Packing":
+        bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
+        return cls(list(lengths), bounds, prefix, lengths[0] if fixed and len(set(lengths)) == 1 else 0)
 
 
 @contextmanager
@@ -66,16 +70,34 @@ def packed_attention(
     if options.get("position_bias") is not None:
         raise UnsupportedError("its attention takes a position bias")
     needs_scores = options.get("softcap") is not None or options.get("s_aux") is not None
+    if packing.width and not packing.prefix and attention_mask is None and not needs_scores:
+        rows = (x[0].unflatten(1, (-1, packing.width)).transpose(0, 1) for x in (query_BHTD, key_BHTD, value_BHTD))
+        query, key, value = rows
+        return _fused(module, query, key, value, None, options).flatten(0, 1)[None].contiguous(), None
+    return _ragged(module, query_BHTD, key_BHTD, value_BHTD, attention_mask, packing, needs_scores, options), None
+
+
+@torch.compiler.disable  # Traced, it would compile again for every list of lengths.
+def _ragged(
+    module: nn.Module,
+    query_BHTD: Tensor,
+    key_BHTD: Tensor,
+    value_BHTD: Tensor,
+    attention_mask: Tensor | None,
+    packing: Packing,
+    needs_scores: bool,
+    options: dict[str, Any],
+) -> Tensor:
     attend = _own_eager if needs_scores else _fused
     if packing.prefix:
-        return _after_prefix(partial(attend, module, options=options), query_BHTD, key_BHTD, value_BHTD, packing), None
+        return _after_prefix(partial(attend, module, options=options), query_BHTD, key_BHTD, value_BHTD, packing)
     if (
         attention_mask is None
         and not needs_scores
         and not options.get("dropout")
-        and _has_varlen(query_BHTD, value_BHTD)
+        and _has_flash(query_BHTD, value_BHTD)
     ):
-        return _varlen(query_BHTD, key_BHTD, value_BHTD, packing, options.get("scaling")), None
+        return _varlen(query_BHTD, key_BHTD, value_BHTD, packing, options.get("scaling"))
 
     # One split has one backward node. A slice per example would each fill a full-size gradient.
     queries, keys, values = (x.split(packing.lengths, dim=2) for x in (query_BHTD, key_BHTD, value_BHTD))
@@ -84,7 +106,7 @@ def packed_attention(
         span = slice(start, start := start + query.shape[2])
         mask = None if attention_mask is None else attention_mask[..., span, span]
         outputs_BTHD.append(attend(module, query, key, value, mask, options))
-    return (torch.cat(outputs_BTHD, dim=1) if len(outputs_BTHD) > 1 else outputs_BTHD[0].contiguous()), None
+    return torch.cat(outputs_BTHD, dim=1) if len(outputs_BTHD) > 1 else outputs_BTHD[0].contiguous()
 
 
 def _after_prefix(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, packing: Packing) -> Tensor:
@@ -106,7 +128,7 @@ def _after_prefix(attend: Callable[..., Tensor], query: Tensor, key: Tensor, val
 def _fused(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
-    if query.device.type != "cpu":
+    if query.device.type != "cpu" and (mask is not None or not _has_flash(query, value)):
         # Of the GPU kernels only flash attention shares key heads; the rest would fall back to full scores.
         key, value = _repeat_heads(key, query), _repeat_heads(value, query)
     return scaled_dot_product_attention(
@@ -134,21 +156,20 @@ def _own_eager(
 
 
 def _product_dtype(value: Tensor) -> torch.dtype:
-    kind = value.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    return autocast_dtype(value) or value.dtype
 
 
-def _has_varlen(query: Tensor, value: Tensor) -> bool:
-    """The conditions of the flash kernel behind varlen_attn."""
+def _has_flash(query: Tensor, value: Tensor) -> bool:
+    """The conditions of the flash kernel, which is also behind varlen_attn."""
     if not query.is_cuda or _product_dtype(value) == torch.float32:
         return False
     width = query.shape[-1]
-    fits = width == value.shape[-1] and width % 8 == 0 and width <= 256
-    return (
-        fits
-        and torch.backends.cuda.is_flash_attention_available()
-        and (torch.cuda.get_device_capability(query.device)[0] >= 8)
-    )
+    return width == value.shape[-1] and width % 8 == 0 and width <= 256 and _card_has_flash()
+
+
+@torch.compiler.assume_constant_result
+def _card_has_flash() -> bool:
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability()[0] >= 8
 
 
 def _varlen(query: Tensor, key: Tensor, value: Tensor, packing: Packing, scale: float | None) -> Tensor:

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lexp.data.batches import MicroBatch
+from lexp.data.micro_batch import MicroBatch
 from lexp.devices.memory import is_out_of_memory
 from lexp.models.structure import find_head, find_transformer
 from lexp.ops import attention
+from lexp.ops.extend import extend, retract
 from lexp.ops.forward import Forward
 from lexp.ops.head import ChunkedHead, LogitRule
-from lexp.ops.onednn import onednn_is_faster, use_onednn
+from lexp.ops.lora import FusedLora
+from lexp.ops.norm import LeanNorm
+from lexp.ops.swiglu import LeanSwiGlu
 from lexp.spec.errors import UnsupportedError, one_line
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -25,15 +28,16 @@ _CAP_SETTINGS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_sof
 def fast_forward(plain: Forward, longest: int, head_chunk: int | None = None) -> tuple[Forward, list[str]]:
     """The fastest exact forward for examples of up to `longest` tokens, and why any part is left out."""
     forward, reasons = plain, []
-    chunk = head_chunk or (256 if plain.placement.device.type == "cpu" else 2048)
     was_training = plain.model.training
     plain.model.eval()
     with torch.no_grad():
         trial = _Trial(plain)
-        if plain.placement.products == torch.float32 and onednn_is_faster():
-            use_onednn(plain.model, except_for=find_head(plain.model))
         try:
-            forward = trial.checked(replace(forward, head=_chunked_head(plain, trial.batch, chunk)))
+            _use_lean_layers(plain, trial)
+        except UnsupportedError as why:
+            reasons.append(f"This model keeps its own norms, feed-forwards and adapters: {why}.")
+        try:
+            forward = trial.checked(replace(forward, head=_chunked_head(plain, trial.batch, head_chunk)))
         except UnsupportedError as why:
             reasons.append(f"The head computes full logits for this model: {why}.")
         try:
@@ -72,6 +76,19 @@ class _Trial:
         return candidate
 
 
+def _use_lean_layers(plain: Forward, trial: _Trial) -> None:
+    kinds = LeanNorm, LeanSwiGlu, FusedLora
+    found = [(module, kind) for module in plain.model.modules() for kind in kinds if kind.suits(module)]
+    for module, kind in found:
+        extend(module, kind)
+    try:
+        trial.checked(plain)
+    except UnsupportedError:
+        for module, _ in found:
+            retract(module)
+        raise
+
+
 def _without_padding(forward: Forward, trial: _Trial, longest: int) -> Forward:
     transformer: Any = find_transformer(forward.model)
     config = transformer.config.get_text_config()
@@ -87,7 +104,7 @@ def _without_padding(forward: Forward, trial: _Trial, longest: int) -> Forward:
     return trial.checked(replace(forward, packed_attention=attention.MASKED if windowed else attention.CAUSAL))
 
 
-def _chunked_head(plain: Forward, batch: MicroBatch, chunk: int) -> ChunkedHead:
+def _chunked_head(plain: Forward, batch: MicroBatch, chunk: int | None) -> ChunkedHead:
     layer = find_head(plain.model)
     if type(layer) is not nn.Linear or layer._forward_hooks or layer._forward_pre_hooks:
         raise UnsupportedError("its head is not a plain linear layer")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pad_sequence
 
-from lexp.data.batches import IGNORED, MicroBatch
+from lexp.data.micro_batch import IGNORED, MicroBatch
 from lexp.devices.precision import Placement
 from lexp.models.structure import LearnedPrompt, learned_prompt
 from lexp.ops.attention import Packing, attention_implementation
@@ -33,6 +33,10 @@ class Forward:
     packed_attention: str | None = None
     """The attention implementation for examples laid end to end. None pads them."""
     head: ChunkedHead | None = None
+    fixed_shapes: bool = False
+    """Every training example has the same length."""
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Encloses each forward pass that will be differentiated."""
 
     def active(self) -> AbstractContextManager[None]:
         """Enclose the forward and the backward pass in this, since recomputed blocks attend again."""
@@ -46,7 +50,7 @@ class Forward:
 
     def losses(self, batch: MicroBatch) -> Losses:
         device = self.placement.device
-        with self.placement.autocast():
+        with self.around() if torch.is_grad_enabled() else nullcontext(), self.placement.autocast():
             run, targets = self._packed(batch) if self.packed_attention else self._padded(batch)
             targets = pad(targets, (self.prompt.embedded, 0), value=IGNORED).flatten()
             # Found on the host, where it needs no wait for the device.
@@ -70,7 +74,7 @@ class Forward:
         tokens, model = batch.tokens[None].to(device), self.model
         inputs = {
             "position_ids": torch.cat([torch.arange(prompt.embedded), *own])[None].to(device),
-            "packing": Packing.of(batch.lengths, device, prompt.length),
+            "packing": Packing.of(batch.lengths, device, prompt.length, self.fixed_shapes),
         }
         if not prompt.length:
             return partial(model, input_ids=tokens, **inputs), batch.targets[None]

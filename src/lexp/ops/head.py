@@ -3,7 +3,8 @@
 Shape suffixes: N trained tokens, C a chunk of them, H hidden width, V vocabulary.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+
+from lexp.ops.compiled import is_followed
+
+_TILE_ELEMENTS = 2**19
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,9 @@ class LogitRule:
 class ChunkedHead:
     layer: nn.Linear
     rule: LogitRule
-    chunk: int
+    chunk: int | None
     products: torch.dtype
+    compiled: bool = False
 
     @contextmanager
     def intercepting(self) -> Iterator[list[Tensor]]:
@@ -76,15 +82,22 @@ class _HeadLoss(torch.autograd.Function):
         bias_V = None if bias_V is None else bias_V.to(head.products)
         losses_N = hidden_NH.new_empty(len(targets_N), dtype=torch.float32)
 
-        for start in range(0, len(targets_N), head.chunk):
-            rows = slice(start, start + head.chunk)
+        is_tiled = hidden_NH.is_cpu and head.products == torch.float32 and grad_weight is grad_bias is None
+        is_tiled = is_tiled and not head.rule.cap
+        most = head.chunk or (256 if hidden_NH.is_cpu and not is_tiled else 2048)
+        # Equal chunks, since a short last one would run its products slowly.
+        chunk = math.ceil(len(targets_N) / math.ceil(len(targets_N) / most)) if len(targets_N) else 1
+        cross_entropy_ = _compiled_cross_entropy() if head.compiled and training else _cross_entropy_
+
+        for start in range(0, len(targets_N), chunk):
+            rows = slice(start, start + chunk)
             hidden_CH = hidden_NH[rows].to(head.products)
-            logits_CV = linear(hidden_CH, weight_VH, bias_V).float()
-            losses_N[rows] = _cross_entropy_(logits_CV, targets_N[rows, None], head.rule, training)
-            if not training:
+            if is_tiled:
+                grad_CH = None if grad_hidden is None else grad_hidden[rows]
+                losses_N[rows] = _by_tiles(hidden_CH, weight_VH, bias_V, targets_N[rows], head.rule.scale, grad_CH)
                 continue
-            grad_CV = logits_CV.to(head.products)
-            del logits_CV
+            grad_CV = linear(hidden_CH, weight_VH, bias_V)
+            losses_N[rows] = cross_entropy_(grad_CV, targets_N[rows, None], head.rule, training)
             if grad_hidden is not None:
                 grad_hidden[rows] = grad_CV @ weight_VH
             if grad_weight is not None and head.products == torch.float32:
@@ -105,15 +118,49 @@ class _HeadLoss(torch.autograd.Function):
         return *(grad if grad is None else grad.mul_(grad_total) for grad in gradients), None, None, None
 
 
+def _by_tiles(
+    hidden_CH: Tensor, weight_VH: Tensor, bias_V: Tensor | None, targets_C: Tensor, scale: float, grad_CH: Tensor | None
+) -> Tensor:
+    """Each row's loss under a frozen head, a few words at a time, so that the logits stay in the CPU's cache.
+
+    The gradient, written into the zeros of `grad_CH`, is softmax(logits)·W less the target's row. That is attention
+    over W, so flash attention's running maximum and sum apply.
+    """
+    highest_C1 = hidden_CH.new_full((len(hidden_CH), 1), -math.inf)
+    sum_C1, chosen_C = torch.zeros_like(highest_C1), torch.zeros_like(highest_C1[:, 0])
+    words = max(256, _TILE_ELEMENTS // len(hidden_CH))
+    for first in range(0, len(weight_VH), words):
+        tile = slice(first, first + words)
+        logits = linear(hidden_CH, weight_VH[tile], None if bias_V is None else bias_V[tile])
+        logits = logits if scale == 1 else logits.mul_(scale)
+        at_target = logits.gather(1, (targets_C - first).clamp_(0, logits.shape[1] - 1)[:, None])[:, 0]
+        chosen_C = torch.where(targets_C >= first, at_target, chosen_C)
+        before_C1, highest_C1 = highest_C1, torch.maximum(highest_C1, logits.amax(1, keepdim=True))
+        fade_C1, odds = before_C1.sub_(highest_C1).exp_(), logits.sub_(highest_C1).exp_()
+        sum_C1.mul_(fade_C1).add_(odds.sum(1, keepdim=True))
+        if grad_CH is not None:
+            grad_CH.mul_(fade_C1).addmm_(odds, weight_VH[tile])
+    if grad_CH is not None:
+        grad_CH.div_(sum_C1).sub_(weight_VH[targets_C]).mul_(scale)
+    return sum_C1.log()[:, 0] + (highest_C1[:, 0] - chosen_C)
+
+
 def _cross_entropy_(logits_CV: Tensor, targets_C1: Tensor, rule: LogitRule, training: bool) -> Tensor:
     """Each row's loss. In training, the logits are overwritten with the loss's gradient."""
-    rule.apply_(logits_CV)
-    slope_CV = 1 - (logits_CV / rule.cap).square_() if rule.cap and training else None
-    logits_CV -= logits_CV.amax(1, keepdim=True)
-    chosen_C1 = logits_CV.gather(1, targets_C1)
-    sums_C1 = logits_CV.exp_().sum(1, keepdim=True)
+    work_CV = rule.apply_(logits_CV.float())
+    slope_CV = 1 - (work_CV / rule.cap).square_() if rule.cap and training else None
+    losses_C = -torch.log_softmax(work_CV, 1, out=work_CV).gather(1, targets_C1).squeeze(1)
     if training:
-        logits_CV.mul_(rule.scale / sums_C1).scatter_add_(1, targets_C1, torch.full_like(sums_C1, -rule.scale))
+        work_CV.exp_()
+        if torch.compiler.is_compiling():  # A scatter would keep the whole from becoming one kernel.
+            work_CV -= (torch.arange(work_CV.shape[1], device=work_CV.device) == targets_C1).float()
+        else:
+            work_CV.scatter_add_(1, targets_C1, work_CV.new_full(targets_C1.shape, -1))
         if slope_CV is not None:
-            logits_CV *= slope_CV
-    return (sums_C1.log() - chosen_C1).squeeze(1)
+            work_CV *= slope_CV
+        logits_CV.copy_(work_CV if rule.scale == 1 else work_CV.mul_(rule.scale))
+    return losses_C
+
+
+def _compiled_cross_entropy() -> Callable[..., Tensor]:
+    return _cross_entropy_ if is_followed() else torch.compile(_cross_entropy_, dynamic=True)

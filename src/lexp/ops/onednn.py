@@ -30,7 +30,7 @@ class FrozenLinear(nn.Linear):
             return super().forward(inputs)
         # Reshaped out here, since a view made inside the function could not be added to in place.
         outputs: Tensor = _FrozenProduct.apply(inputs.flatten(0, -2), self.weight, self.bias)
-        return outputs.view(*inputs.shape[:-1], -1)
+        return outputs if inputs.ndim == 2 else outputs.view(*inputs.shape[:-1], -1)
 
 
 class _FrozenProduct(torch.autograd.Function):

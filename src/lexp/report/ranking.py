@@ -55,7 +55,8 @@ def peaks_differ(entries: Sequence[Entry]) -> bool:
     for result in (run.result for entry in entries for run in entry.runs):
         if (rate := result.metrics.get("model_tflops")) and (share := result.metrics.get("mfu")):
             setup = str(result.environment.get("device")), result.spec["precision"]["name"]
-            peaks.setdefault(setup, []).append(rate / share)
+            if not result.spec["precision"].get("fp8"):  # There the peak is a blend that depends on the model.
+                peaks.setdefault(setup, []).append(rate / share)
     return any(relative_gap(min(found), max(found)) > _ROUNDING for found in peaks.values())
 
 

@@ -73,6 +73,10 @@ class CellFolder:
         return self.path / "weights"
 
     @property
+    def profile(self) -> Path:
+        return self.path / "profile"
+
+    @property
     def random_base(self) -> Path:
         """The base under an adapter, if it was drawn at random and so exists nowhere else."""
         return self.path / "base"

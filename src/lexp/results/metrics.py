@@ -26,6 +26,8 @@ METRICS = (
     "total_time_sec",
 )
 
+RATES = ("tokens_per_sec", "samples_per_sec", "step_time_sec", "model_tflops", "hardware_tflops", "mfu")
+
 STEP_PREFIX = "step/"
 """Marks a figure of one optimizer step, such as `step/loss`."""
 

@@ -2,16 +2,23 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from lexp.spec.quantities import Bytes, Count, Positive, Probability, Seed
 
 Quantization = Literal["none", "nf4", "int8"]
+Part = Literal["norm", "swiglu", "attention", "feed_forward", "block"]
+Offloaded = Literal["activations", "optimizer", "master", "gradients", "weights"]
 DeviceKind = Literal["cpu", "cuda", "mps"]
 
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _as_set(names: list[str]) -> list[str]:
+    """Their order means nothing, so it must not make another cell."""
+    return sorted(set(names))
 
 
 class Section(BaseModel):
@@ -44,6 +51,16 @@ class PrecisionSpec(Group):
         default="auto", description="The type of products and of frozen weights."
     )
     mixed: bool = Field(default=False, description="Keep trained weights in fp32, and autocast.")
+    fp8: bool = Field(default=False, description="The blocks' matrix products in fp8.")
+    emulated: bool = Field(default=False, description="Emulate those; set wherever a device has no fp8 units.")
+
+    @model_validator(mode="after")
+    def _fp8_is_over_bf16(self) -> Self:
+        if self.fp8 and (self.dtype != "bf16" or self.mixed):
+            raise ValueError("has fp8 products only over bf16 weights; use precision=fp8")
+        if self.emulated and not self.fp8:
+            raise ValueError("emulates only fp8; use precision=fp8")
+        return self
 
 
 class StrategySpec(Group):
@@ -62,11 +79,15 @@ class HardwareSpec(Group):
 
 
 class MemorySpec(Group):
-    recompute: Annotated[list[Literal["block"]], BeforeValidator(_as_list)] = Field(
-        default=[], description="What is recomputed for the backward pass: `block`."
+    recompute: Annotated[list[Part], BeforeValidator(_as_list), AfterValidator(_as_set)] = Field(
+        default=[],
+        description="Made again for the backward pass: `norm`, `swiglu`, `attention`, `feed_forward`, `block`.",
+    )
+    offload: Annotated[list[Offloaded], BeforeValidator(_as_list), AfterValidator(_as_set)] = Field(
+        default=[], description="Kept on the host: `activations`, `optimizer`, `master`, `gradients`, `weights`."
     )
     head_chunk: Count | None = Field(
-        default=None, description="Rows of logits alive at once; 256 on a CPU and 2,048 elsewhere if unset."
+        default=None, description="Rows of logits alive at once; at most 256 on a CPU and 2,048 elsewhere if unset."
     )
 
 
@@ -95,7 +116,7 @@ class DataSpec(Group):
     eval_path: str | None = Field(default=None, description="Held-out rows; split from `data.path` if unset.")
     test_path: str | None = Field(default=None, description="Questions that are answered once, at the end.")
     forgetting_path: str | None = Field(default=None, description="Unrelated text, whose loss gives `forgetting`.")
-    generator: Literal["arithmetic"] | None = Field(default=None, description="Generate the rows instead.")
+    generator: Literal["arithmetic", "synthetic"] | None = Field(default=None, description="Generate the rows instead.")
     prompt: str | None = Field(default=None, description="The prompt's column, if it is not recognised.")
     completion: str | None = Field(default=None, description="The completion's column, likewise.")
     text: str | None = Field(default=None, description="A column of plain text, all of which is trained.")
@@ -104,6 +125,10 @@ class DataSpec(Group):
         default=None, description="Makes the prompt from columns, such as `Q: {question}\\nA: `."
     )
     train_on_prompt: bool = Field(default=False, description="Train on every token, not only on the answers.")
+    pack: bool = Field(default=False, description="Join the rows, and cut them into sequences of `seq_len`.")
+    token_type: Literal["uint16", "uint32"] | None = Field(
+        default=None, description="The type in token files that have no header; recognised if unset."
+    )
     config: str | None = Field(default=None, description="The config of `data.path`, if that is on the hub.")
     split: str | None = Field(default=None, description="Its training split; `train` if unset.")
     revision: str | None = Field(default=None, description="Its branch, tag or commit.")
@@ -133,7 +158,7 @@ class DataSpec(Group):
 
     @property
     def has_test(self) -> bool:
-        return bool(self.test_path or self.test_split or (self.generator and self.test_size))
+        return bool(self.test_path or self.test_split or (self.generator == "arithmetic" and self.test_size))
 
 
 class GenerationSpec(Section):

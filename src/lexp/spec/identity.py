@@ -14,6 +14,7 @@ HOUSEKEEPING = {"name", "label", "output_dir", "objective", "rerun", "timeout", 
     "checkpoint_interval",
     "keep_checkpoints",
     "save_weights",
+    "profile",
 }
 
 # Names and paths give way to content, and to the device that was found.

@@ -13,6 +13,8 @@ class ModelFiles(BaseModel):
     """The hub's commit, or a hash of a local folder."""
     tokenizer: str | None = None
     """A hash of the files that make the tokenizer."""
+    has_tokenizer: bool = True
+    """False for a model that is built from its architecture to train on token ids."""
 
     @property
     def is_local(self) -> bool:
@@ -31,6 +33,8 @@ class DataFiles(BaseModel):
     test: list[DataFile] = []
     unrelated: list[DataFile] = []
     notes: list[str] = []
+    has_text: bool = True
+    """False if they all hold token ids."""
 
 
 class Adapter(BaseModel):

@@ -1,5 +1,7 @@
 """Which combinations of settings can work."""
 
+from importlib.util import find_spec
+
 from lexp.spec.schema import Spec
 
 
@@ -14,4 +16,20 @@ def why_unsupported(spec: Spec) -> str | None:
         return "fp16 needs fp32 trained weights for loss scaling. Use precision=fp16_mixed."
     if spec.hardware.kind == "mps" and spec.optimizer.target.startswith("bitsandbytes.optim.Paged"):
         return f"Apple devices have no paged memory for optimizer={spec.optimizer.name}. Use adamw8bit."
+    if spec.precision.fp8 and spec.quantization != "none":
+        return f"precision=fp8 needs the base in bf16, not in {spec.quantization}. Use quantize=none."
+    if spec.precision.fp8 and not find_spec("torchao"):
+        return "precision=fp8 needs torchao. Install lexp with its fp8 extra: pip install '.[fp8]'."
+    return _why_not_offloaded(spec, set(spec.memory.offload))
+
+
+def _why_not_offloaded(spec: Spec, offload: set[str]) -> str | None:
+    if offload and spec.hardware.kind == "mps":
+        return "An Apple device shares the host's memory, so memory.offload has nowhere to go."
+    if "weights" in offload and spec.quantization != "none":
+        return f"A base in {spec.quantization} must stay on its device. Leave weights out of memory.offload."
+    if offload & {"gradients", "weights"} and spec.precision.dtype == "fp16":
+        return "Loss scaling needs the gradients on the device. Use precision=bf16_mixed, or offload less."
+    if offload - {"activations"} and ".Paged" in spec.optimizer.target:
+        return f"optimizer={spec.optimizer.name} moves its state by itself. With memory.offload, use adamw8bit."
     return None

@@ -2,18 +2,18 @@
 
 import re
 
-import yaml
 from pydantic import BaseModel
 
+from lexp.spec.cards import card_file
 from lexp.spec.errors import InputError
 from lexp.spec.groups import DeviceKind, HardwareSpec, PrecisionSpec
-from lexp.spec.locations import builtin_conf
 
 
 class Device(BaseModel):
     kind: DeviceKind
     name: str
     native_bf16: bool
+    native_fp8: bool = False
     threads: int | None = None
 
     @property
@@ -44,15 +44,13 @@ def describe_hardware(hardware: HardwareSpec, device: Device) -> HardwareSpec:
 
 
 def known_card(device_name: str) -> HardwareSpec | None:
-    for file in sorted((builtin_conf() / "hardware").glob("*.yaml")):
-        card = HardwareSpec.model_validate({"name": file.stem, **yaml.safe_load(file.read_text())})
-        if card.device_pattern and re.search(card.device_pattern, device_name):
-            return card
-    return None
+    return HardwareSpec.model_validate(card) if (card := card_file(device_name)) else None
 
 
 def choose_precision(precision: PrecisionSpec, device: Device) -> PrecisionSpec:
     """`auto` keeps trained weights in fp32, and uses half-precision products where they clearly pay."""
+    if precision.fp8:
+        return precision.model_copy(update={"emulated": precision.emulated or not device.native_fp8})
     if precision.dtype != "auto":
         return precision
     if device.kind != "cpu" and device.native_bf16:

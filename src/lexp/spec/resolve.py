@@ -15,6 +15,7 @@ def resolve(asked: Spec, device: Device, adapter: Adapter | None = None) -> Spec
             "precision": choose_precision(asked.precision, device),
             "lora": _lora_of(adapter, asked.lora) if asked.method.uses_lora else LoraSpec(),
             "lr": asked.lr or asked.method.rates[asked.optimizer.family],
+            "cuda_graphs": asked.cuda_graphs or not asked.compile,
             "quantize": asked.quantization,
             "epochs": None if asked.steps else asked.epochs or 1.0,
             "global_batch": max(asked.global_batch, asked.batch),

@@ -78,6 +78,9 @@ class Spec(Section):
         default=None, description="The frozen base: `none`, `nf4` or `int8`; the method's own if unset."
     )
     fast: bool = Field(default=True, description="False is the plain padded Transformers forward.")
+    compile: bool = Field(default=False, description="Compile each block with `torch.compile`.")
+    cuda_graphs: bool = Field(default=True, description="With `compile`, use CUDA graphs where they can work.")
+    profile: bool = Field(default=False, description="Leave a profiler's trace of one step, and its top operators.")
     callbacks: Plugins = Field(default={}, description="Lightning callbacks, by a name of your choice.")
     loggers: Plugins = Field(default={}, description="Extra Lightning loggers, likewise.")
 

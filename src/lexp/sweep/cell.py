@@ -20,7 +20,7 @@ from lexp.spec.secrets import redact_override, redact_settings
 from lexp.sweep.continuation import check_continuation
 
 _LONGEST_NAME = 100
-_LEFT_ON_REQUEST = ("save_weights", "keep_checkpoints")
+_LEFT_ON_REQUEST = ("save_weights", "keep_checkpoints", "profile")
 
 
 def cell_lock(output_dir: Path, cell: str) -> BaseFileLock:

@@ -46,8 +46,8 @@ class InputFinder:
         data = self.data(spec)
         adapter = self._adapter(spec.model.adapter) if spec.model.adapter else None
         continued = self._continued(spec.continue_from) if spec.continue_from else None
-        if (key := spec.model.model_dump_json()) not in self._models:
-            self._models[key] = fetch_model(spec.model)
+        if (key := digest([spec.model, data.has_text])) not in self._models:
+            self._models[key] = fetch_model(spec.model, data.has_text)
         return Inputs(model=self._models[key], adapter=adapter, continued=continued, **dict(data))
 
 

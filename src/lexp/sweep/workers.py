@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Self
 
+from lexp.devices.allocator import worker_environment
 from lexp.spec.errors import InputError
 from lexp.spec.job import Job
 from lexp.spec.machine import Machine
@@ -64,6 +65,7 @@ class Workers:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._server_log,
+            env=worker_environment(),
             start_new_session=True,  # Ctrl-C goes to the sweep alone, which then stops the worker in order.
         )
 

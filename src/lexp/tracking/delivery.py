@@ -59,6 +59,8 @@ class Delivery:
         client.log_text(run_id, delivered.model_dump_json(indent=2), self.folder.result_file.name)
         if self.folder.log_file.exists():
             client.log_artifact(run_id, str(self.folder.log_file))
+        if self.folder.profile.is_dir():
+            client.log_artifacts(run_id, str(self.folder.profile), self.folder.profile.name)
         if result.status == "ok":
             self._send_predictions(run_id)
         self.attach_report(run_id)

@@ -11,8 +11,8 @@ from lexp.data.corpus import Corpus
 from lexp.devices.precision import Placement
 from lexp.methods.base import Method
 from lexp.models.load import load_config, load_weights, random_model
-from lexp.models.structure import find_transformer, learned_prompt, position_limit
-from lexp.ops.fast_path import fast_forward
+from lexp.models.structure import learned_prompt, position_limit
+from lexp.ops.arrange import Levers, arrange
 from lexp.ops.forward import Forward
 from lexp.results.atomic import replacing
 from lexp.results.folder import CellFolder
@@ -33,28 +33,36 @@ def apply_method(method: Method, base: Any, job: Job, steps: int) -> Any:
 
 
 def assemble(job: Job, method: Method, corpus: Corpus, note: Callable[[str], None]) -> Forward:
-    """Base weights, adapters, recomputation, then the fast path."""
+    """Base weights, adapters, then the fast path and the memory levers."""
     spec, placement = job.spec, Placement.of(job.spec)
+    levers, trains_base, steps = _levers(spec), spec.method.trains_base, Steps(corpus.train, spec)
     seed_everything(spec.seed, verbose=False)
-    base = base_model(job, placement, trained=spec.method.trains_base)
+    base = base_model(job, levers.loading(placement, trains_base), trained=trains_base)
     # Seeded again, so that adapters start alike however the base was loaded.
     seed_everything(spec.seed, verbose=False)
-    model = apply_method(method, base, job, Steps(corpus.train, spec).total)
+    model = apply_method(method, base, job, steps.total)
     longest = corpus.longest + learned_prompt(model).length
     if longest > (limit := position_limit(base) or longest):
         raise UnsupportedError(
             f"With its virtual tokens an example needs {longest} positions, of {limit}. Lower seq_len."
         )
-    if "block" in spec.memory.recompute:
-        _recompute_blocks(model)
-    model.train()  # from_pretrained returns evaluation mode, which turns dropout and recomputation off.
-    forward = Forward(model, placement)
-    if spec.fast:
-        forward, fallbacks = fast_forward(forward, longest, spec.memory.head_chunk)
-        for fallback in fallbacks:
-            note(fallback)
+    forward = arrange(
+        model,
+        placement,
+        levers,
+        trains_base=trains_base,
+        longest=longest,
+        fixed_shapes=steps.has_fixed_shapes,
+        note=note,
+    )
     seed_everything(spec.seed, verbose=False)
     return forward
+
+
+def _levers(spec: Spec) -> Levers:
+    memory = spec.memory.model_dump(exclude={"name"})
+    precision = spec.precision.model_dump(include={"fp8", "emulated"})
+    return Levers(fast=spec.fast, compile=spec.compile, cuda_graphs=spec.cuda_graphs, **memory, **precision)
 
 
 def base_model(job: Job, placement: Placement, *, trained: bool) -> Any:
@@ -74,15 +82,3 @@ def base_model(job: Job, placement: Placement, *, trained: bool) -> Any:
         # A saved adapter then names its base as the hub does, not by this machine's cache.
         model.name_or_path = model.config.name_or_path = name
     return model
-
-
-def _recompute_blocks(model: Any) -> None:
-    transformer: Any = find_transformer(model)
-    if (prompt := learned_prompt(model)).length and not prompt.embedded:
-        raise UnsupportedError("The prefix travels in the key-value cache, which recomputed blocks drop.")
-    if not transformer.supports_gradient_checkpointing:
-        raise UnsupportedError(f"{type(transformer).__name__} cannot recompute its blocks.")
-    # The reentrant kind detaches the loss when a block's inputs are frozen.
-    transformer.gradient_checkpointing_enable({"use_reentrant": False})
-    if hasattr(transformer, "_require_grads_hook"):
-        transformer.disable_input_require_grads()

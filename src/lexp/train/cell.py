@@ -13,15 +13,17 @@ from lexp.data.batches import Steps
 from lexp.data.chat_template import give_plain_template
 from lexp.data.corpus import Corpus, load_corpus
 from lexp.data.store import save_examples
+from lexp.devices.allocator import keep_freed_memory
 from lexp.devices.memory import limit_memory
 from lexp.devices.precision import Placement
 from lexp.evaluation.exam import Exam
 from lexp.methods.base import Method
 from lexp.models.structure import count_parameters
 from lexp.models.tokenizer import load_tokenizer
+from lexp.offload.weights import gather
 from lexp.results import atomic, lines
 from lexp.results.folder import CellFolder
-from lexp.results.metrics import EVAL_ACCURACY_SERIES
+from lexp.results.metrics import EVAL_ACCURACY_SERIES, RATES
 from lexp.results.pace import uneven_pace
 from lexp.results.units import show_bytes
 from lexp.spec import user_code
@@ -30,10 +32,11 @@ from lexp.spec.schema import Spec
 from lexp.spec.secrets import secrets_in
 from lexp.train.assemble import assemble, build_method
 from lexp.train.best import BestEvaluation
+from lexp.train.caveats import caveats
 from lexp.train.checkpoints import Checkpoints
 from lexp.train.module import LanguageModel
-from lexp.train.optimizer import optimizer_notes
 from lexp.train.outcome import LESS_MEMORY, DivergedError, classify
+from lexp.train.profile import Profile
 from lexp.train.resume import rewind
 from lexp.train.scoring import ValidationAccuracy, final_scores, record_scores
 from lexp.train.status import CellStatus
@@ -57,7 +60,7 @@ def _train(job: Job, status: CellStatus) -> None:
     corpus = load_corpus(spec, job.inputs, tokenizer)
     exam = Exam(spec, corpus, tokenizer()) if spec.generates else None
     status.draft.environment |= _conditions(job, corpus, exam)
-    for note in corpus.warnings() + optimizer_notes(spec):
+    for note in corpus.warnings() + caveats(spec):
         status.draft.note(note)
 
     status.enter("loading the model")
@@ -68,6 +71,8 @@ def _train(job: Job, status: CellStatus) -> None:
     method = build_method(spec)
     module = LanguageModel(assemble(job, method, corpus, status.draft.note), method, corpus, spec)
     status.measure(count_parameters(module.model))
+    if spec.hardware.kind == "cpu":
+        keep_freed_memory()
 
     final_step = _fit(job, module, memory, status, exam)
     _summarise(module, folder, status)
@@ -78,7 +83,7 @@ def _train(job: Job, status: CellStatus) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Saving the result takes no longer than a checkpoint would.
     if spec.save_weights:
         status.enter("saving")
-        _save(method, module, corpus, tokenizer, folder, status)
+        _save(method, module, corpus, tokenizer if job.inputs.model.has_tokenizer else None, folder, status)
     else:
         atomic.remove(folder.random_base)
     status.measure(memory.summary())
@@ -106,16 +111,20 @@ def _fit(job: Job, module: LanguageModel, memory: MemoryMonitor, status: CellSta
     checkpoint = rewind(folder, job.inputs.continued, status.draft.note)
     status.enter("starting", module.steps.total)
     checkpoints, best = Checkpoints(spec, folder, status), BestEvaluation(spec, folder.checkpoints, status)
-    monitors = [ThroughputMonitor(), FlopsMonitor(job.peak_tflops), memory]
+    monitors = [ThroughputMonitor(), FlopsMonitor(job.peak_tflops, spec.hardware.peak_tflops.get("fp8")), memory]
     own = [user_code.instantiate(callback) for callback in spec.callbacks.values() if callback]
     scoring = [ValidationAccuracy(exam)] if exam else []
-    trainer = build_trainer(spec, folder, module.steps.total, [checkpoints, status, *scoring, best, *own, *monitors])
+    profile = [Profile(folder.profile, status)] if spec.profile else []
+    callbacks = [checkpoints, status, *scoring, best, *own, *monitors, *profile]
+    trainer = build_trainer(spec, folder, module.steps.total, callbacks)
     try:
         trainer.fit(module, ckpt_path=checkpoint, weights_only=True)
     finally:
         status.measure({"eval_loss_before": module.eval_loss_before})
         for monitor in monitors:
             status.measure(monitor.summary())
+        if spec.precision.emulated:
+            status.measure(dict.fromkeys(RATES))
     if exam and (spec.checkpoint_every or spec.checkpoint_interval):  # Answering the test set may take hours.
         checkpoints.save(trainer)
     if spec.keep_checkpoints:
@@ -143,16 +152,18 @@ def _save(
     method: Method,
     module: LanguageModel,
     corpus: Corpus,
-    tokenizer: Callable[[], Any],
+    tokenizer: Callable[[], Any] | None,
     folder: CellFolder,
     status: CellStatus,
 ) -> None:
     with atomic.replacing(folder.weights) as scratch:
+        gather(module.model)
         method.save(module.model, scratch)
         status.measure({"file_size_bytes": sum(file.stat().st_size for file in scratch.glob("*.safetensors"))})
-        if corpus.train.store.facts.has_chat:
+        if tokenizer is not None and corpus.train.store.facts.has_chat:
             give_plain_template(tokenizer())
-        tokenizer().save_pretrained(scratch)
+        if tokenizer is not None:
+            tokenizer().save_pretrained(scratch)
     if not module.spec.method.trains_base:
         save_examples(folder.held_out_tokens, [corpus.held_out[n] for n in range(len(corpus.held_out))])
 

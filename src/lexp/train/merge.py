@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lexp.data.batches import MicroBatch
+from lexp.data.micro_batch import MicroBatch
 from lexp.data.store import load_examples
 from lexp.devices.precision import DTYPES, Placement
 from lexp.evaluation.losses import losses_on

@@ -3,28 +3,29 @@
 import math
 import sys
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
 from lexp.callbacks import Workload
 from lexp.callbacks.monitor import log_figures
-from lexp.data.batches import HeldOutBatches, MicroBatch, Step, Steps
+from lexp.data.batches import HeldOutBatches, Step, Steps
 from lexp.data.corpus import Corpus
+from lexp.data.micro_batch import MicroBatch
 from lexp.evaluation.losses import losses_on
 from lexp.methods.base import Method
+from lexp.offload.weights import overwrite, stored
+from lexp.ops.clipping import clip_gradients
 from lexp.ops.forward import Forward
 from lexp.results.metrics import EVAL_LOSS_SERIES, STEP_PREFIX
 from lexp.results.record import HeldOutLosses
 from lexp.spec.errors import InputError
 from lexp.spec.schema import Spec
-from lexp.train.optimizer import build_optimizer
+from lexp.train.optimizer import optimizer_for
 from lexp.train.outcome import DivergedError
 from lexp.train.schedule import rate_factor
 
@@ -50,7 +51,7 @@ class LanguageModel(LightningModule):
         self._figures: dict[str, float] = {}
 
     def configure_optimizers(self) -> Optimizer:
-        optimizer = self._method.optimizer(self.model, self.spec, partial(build_optimizer, self.spec))
+        optimizer = optimizer_for(self._method, self.model, self.spec)
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         return optimizer
 
@@ -99,13 +100,9 @@ class LanguageModel(LightningModule):
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
             scaler.unscale_(optimizer)  # Lightning leaves this to a fused optimizer, too late for clipping.
-        trained = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        norm = get_total_norm([parameter.grad for parameter in trained])
-        self._figures["grad_norm"] = float(norm)
+        self._figures["grad_norm"] = clip_gradients(optimizer, self.spec.clip)
         if scaler is None:  # With loss scaling, an overflow only skips the step.
             self._require_finite("The gradient norm", self._figures["grad_norm"], self.global_step + 1)
-        if self.spec.clip and self.spec.clip < self._figures["grad_norm"] < math.inf:
-            clip_grads_with_norm_(trained, self.spec.clip, norm)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         log_figures(self.trainer, self._figures, STEP_PREFIX)
@@ -138,15 +135,14 @@ class LanguageModel(LightningModule):
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Only what is trained: the base is loaded again, and its 4-bit form would not reload anyway."""
-        return {name: parameter.detach() for name, parameter in self._trained().items()}
+        return {name: stored(parameter) for name, parameter in self._trained().items()}
 
-    @torch.no_grad()
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         for name, saved in state_dict.items():
             parameter = self.get_parameter(name)
             if parameter.shape != saved.shape:
                 raise InputError(f"The checkpoint's {name} is {list(saved.shape)}, not {list(parameter.shape)}.")
-            parameter.copy_(saved)
+            overwrite(parameter, saved)
 
     def snapshot(self) -> dict[str, Any]:
         """The trained weights, with their latest scores."""
@@ -182,6 +178,7 @@ class LanguageModel(LightningModule):
         with isolate_rng():
             self._accumulate_gradients(self.steps.largest(padded=not self.forward_pass.packed_attention))
         self.zero_grad()
+        self.trainer.optimizers[0].zero_grad()
 
     @staticmethod
     def _require_finite(what: str, value: float, step: int) -> None:

@@ -5,10 +5,31 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from lexp.devices.precision import Placement
+from lexp.methods.base import Method
 from lexp.models.quantize import import_bitsandbytes
+from lexp.offload.link import link_to
+from lexp.offload.optimizer import StreamedOptimizer
 from lexp.spec import user_code
-from lexp.spec.errors import InputError
+from lexp.spec.errors import InputError, UnsupportedError
 from lexp.spec.schema import Spec
+
+
+def optimizer_for(method: Method, model: Any, spec: Spec) -> Optimizer:
+    offload = set(spec.memory.offload) - {"activations"}
+    if offload & {"gradients", "weights"} and type(method).after_step is not Method.after_step:
+        raise UnsupportedError(
+            f"method={spec.method.name} needs its weights and gradients on the device. Offload less."
+        )
+
+    def build(groups: list[dict[str, Any]], lr: float) -> Optimizer:
+        built = build_optimizer(spec, groups, lr)
+        return StreamedOptimizer(built, offload, link_to(Placement.of(spec).device)) if offload else built
+
+    optimizer = method.optimizer(model, spec, build)
+    if offload and not isinstance(optimizer, StreamedOptimizer):
+        raise UnsupportedError(f"method={spec.method.name} has an optimizer of its own. Offload only activations.")
+    return optimizer
 
 
 def build_optimizer(spec: Spec, groups: list[dict[str, Any]], lr: float) -> Optimizer:
@@ -25,19 +46,6 @@ def build_optimizer(spec: Spec, groups: list[dict[str, Any]], lr: float) -> Opti
     except (TypeError, ValueError) as error:
         raise InputError(f"optimizer={spec.optimizer.name} refuses its settings: {error}") from error
     return optimizer
-
-
-def optimizer_notes(spec: Spec) -> list[str]:
-    notes = []
-    if _is_bitsandbytes(spec) and ".Paged" in spec.optimizer.target:
-        notes.append(
-            f"optimizer={spec.optimizer.name} ran unpaged: a CPU has no other memory to page to."
-            if spec.hardware.kind == "cpu"
-            else "Paged optimizer state lies outside torch's allocator, so the memory figures leave it out."
-        )
-    if spec.method.trains_base and spec.precision.dtype == "bf16" and not spec.precision.mixed:
-        notes.append("Weights in bf16 round small updates away; precision=bf16_mixed keeps them.")
-    return notes
 
 
 def _is_bitsandbytes(spec: Spec) -> bool:

@@ -37,7 +37,7 @@ def _prepare(job: Job) -> Prepared:
     with torch.device("meta"):
         model = random_model(spec.model, config)
     parameters = model.num_parameters()
-    _check_fit(spec, model, corpus)
+    _check_fit(spec, model, corpus, job.inputs.has_text)
     continued, steps = job.inputs.continued, Steps(corpus.train, spec).total
     if continued and continued.step >= steps:
         raise InputError(
@@ -77,7 +77,7 @@ def _try_method(job: Job, model: Any, steps: int) -> int:
         return 0
 
 
-def _check_fit(spec: Spec, model: Any, corpus: Corpus) -> None:
+def _check_fit(spec: Spec, model: Any, corpus: Corpus, has_text: bool) -> None:
     if (positions := position_limit(model)) and positions < corpus.longest:
         raise InputError(
             f"{describe(spec.model)} has {positions} positions, and an example has {corpus.longest} tokens. "
@@ -86,7 +86,8 @@ def _check_fit(spec: Spec, model: Any, corpus: Corpus) -> None:
     embeddings = model.get_input_embeddings().weight.shape[0]
     highest = max(split.store.facts.highest_token for split in corpus.splits)
     if highest >= embeddings:
-        raise InputError(f"{describe(spec.model)} has {embeddings} embeddings, and its tokenizer gave token {highest}.")
+        source = "its tokenizer gave" if has_text else "the token files, made for another model or type, hold"
+        raise InputError(f"{describe(spec.model)} has {embeddings} embeddings, and {source} token {highest}.")
 
 
 def _adapter_warnings(job: Job) -> list[str]:

@@ -1,6 +1,6 @@
 """Configure Lightning's Trainer for a cell."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,16 @@ from lexp.train.logger import CellLogger
 
 
 class _OneDevice(SingleDeviceStrategy):
+    """Leaves everything where assembly put it, which for offloaded tensors is the host."""
+
+    def model_to_device(self) -> None:
+        assert self.lightning_module is not None
+        self.lightning_module._device = self.root_device
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            optimizer.load_state_dict(state)
+
     def teardown(self) -> None:
         """Lightning would copy the model and optimizer to the host, which may not hold them."""
 

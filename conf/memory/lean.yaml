@@ -1,0 +1,2 @@
+# Recompute only what costs no matrix product.
+recompute: [norm, swiglu]

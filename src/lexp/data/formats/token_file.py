@@ -1,0 +1,94 @@
+"""Files of token ids: llmq's, llm.c's, NumPy's, and bare uint16 or uint32. They are mapped, never read whole."""
+
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lexp.spec.errors import InputError
+
+TOKEN_SUFFIXES = {".bin", ".npy"}
+
+_HEADER_BYTES, _GLANCE_BYTES = 1024, 2**18
+_LLMQ, _NUMPY = b"BIN.TOK\n", b"\x93NUMPY"
+_LLM_C = {struct.pack("<i", 20240520): "uint16", struct.pack("<i", 20240801): "uint32"}
+_LARGEST_VOCABULARY = 2**20
+
+
+class TokenFile(NamedTuple):
+    ids: NDArray[Any]
+    form: str
+    mask_bits: NDArray[np.uint8] | None = None
+
+    def trained(self, start: int, length: int) -> NDArray[np.bool_]:
+        if self.mask_bits is None:
+            return np.ones(length, dtype=np.bool_)
+        bits = np.unpackbits(self.mask_bits[start // 8 : (start + length + 7) // 8], bitorder="little")
+        return bits[start % 8 :][:length].astype(np.bool_)
+
+
+def is_token_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(4096)
+    if head.startswith(_LLMQ):
+        return True
+    # Tokens hold bytes that no text does.
+    is_text = bool(head) and all(byte >= 32 or byte in b"\t\n\r" for byte in head)
+    return path.suffix.lower() in TOKEN_SUFFIXES and not is_text
+
+
+def open_tokens(path: Path, bare_type: str | None = None) -> TokenFile:
+    """`bare_type` is for a file with no header, and is guessed if None."""
+    with path.open("rb") as file:
+        head = file.read(_GLANCE_BYTES)
+    if head.startswith(_NUMPY):
+        return _numpy(path)
+    if head.startswith((_LLMQ, *_LLM_C)) and len(head) < _HEADER_BYTES:
+        raise InputError(f"{path} is cut off inside its header. Copy it again.")
+    if head.startswith(_LLMQ):
+        return _llmq(path, *struct.unpack_from("<5i", head, len(_LLMQ)))
+    if kind := _LLM_C.get(head[:4]):
+        return TokenFile(_mapped(path, kind, _HEADER_BYTES, struct.unpack_from("<i", head, 8)[0]), "llm.c tokens")
+    if head.startswith((b"PK\x03\x04", b"\x1f\x8b\x08")):
+        raise InputError(f"{path} is compressed, and token files are mapped as they lie. Unpack it first.")
+    size = path.stat().st_size
+    kind = bare_type or _guess_type(head, size)
+    count, spare = divmod(size, np.dtype(kind).itemsize)
+    if spare:
+        raise InputError(f"{path} has {size:,} bytes, which is no whole number of {kind} tokens. It may be cut off.")
+    return TokenFile(_mapped(path, kind, 0, count), f"{kind} tokens")
+
+
+def _guess_type(head: bytes, size: int) -> str:
+    """Two uint16 tokens read as one number are larger than any vocabulary, unless the second is below 16."""
+    fits = size % 4 == 0 and np.frombuffer(head, "<u4").max(initial=0) < _LARGEST_VOCABULARY
+    return "uint32" if fits else "uint16"
+
+
+def _llmq(path: Path, version: int, width: int, count: int, _vocabulary: int, has_masks: int) -> TokenFile:
+    if version not in (1, 2) or width != 4:
+        raise InputError(f"{path} is version {version} with {width} bytes a token; lexp reads 1 and 2, with 4 bytes.")
+    ids = _mapped(path, "uint32", _HEADER_BYTES, count)
+    if version == 1 or not has_masks:
+        return TokenFile(ids, "llmq tokens")
+    return TokenFile(ids, "llmq tokens with masks", _mapped(path, "uint8", _HEADER_BYTES + 4 * count, (count + 7) // 8))
+
+
+def _numpy(path: Path) -> TokenFile:
+    try:
+        ids = np.load(path, mmap_mode="r", allow_pickle=False)
+    except ValueError as error:
+        raise InputError(f"{path} cannot be read: {error}.") from None
+    if ids.dtype.kind not in "iu" or not ids.flags.c_contiguous:
+        raise InputError(f"{path} should hold whole numbers in row order, and holds {ids.dtype}.")
+    return TokenFile(ids.reshape(-1), f"{ids.dtype} tokens")
+
+
+def _mapped(path: Path, kind: str, offset: int, count: int) -> NDArray[Any]:
+    dtype = np.dtype(kind).newbyteorder("<")
+    if count < 0 or (size := path.stat().st_size) < (needed := offset + count * dtype.itemsize):
+        sizes = f"promises {needed:,} bytes, and it has {size:,}" if count >= 0 else "has no valid count"
+        raise InputError(f"{path} is cut off or damaged: its header {sizes}. Copy it again.")
+    return np.memmap(path, dtype, "r", offset, (count,)) if count else np.empty(0, dtype)

@@ -1,0 +1,38 @@
+"""What one forward pass takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from lexp.data.store import Tokens
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Examples laid end to end."""
+
+    tokens: Tensor
+    targets: Tensor
+    """The token that each position predicts, or IGNORED."""
+    lengths: list[int]
+    trained: list[int]
+    """Each example's number of trained tokens."""
+
+    @classmethod
+    def of(cls, examples: Sequence["Tokens"]) -> "MicroBatch":
+        targets = [
+            np.append(np.where(marks[1:], ids[1:].astype(np.int64), IGNORED), IGNORED) for ids, marks in examples
+        ]
+        return cls(
+            tokens=torch.from_numpy(np.concatenate([ids for ids, _ in examples]).astype(np.int64)),
+            targets=torch.from_numpy(np.concatenate(targets)),
+            lengths=[len(ids) for ids, _ in examples],
+            trained=[int(marks[1:].sum()) for _, marks in examples],
+        )

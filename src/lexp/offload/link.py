@@ -1,0 +1,82 @@
+"""Copies between a device and pinned host memory, on a stream of their own so that they overlap with compute."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+IN_FLIGHT_BYTES = 256 * 2**20
+"""How far copies may run ahead of compute, or behind it. It is the device memory that overlap costs."""
+
+Arrival = Callable[[], Tensor]
+"""Makes the compute stream wait for a copy, and returns it."""
+
+
+@cache
+def link_to(device: torch.device) -> "Link":
+    return Link(device) if device.type == "cpu" else _StreamedLink(device)
+
+
+class Link:
+    """On a CPU, where both sides are one memory, it only copies."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def to_host(self, tensor: Tensor, into: Tensor | None = None) -> Tensor:
+        """The host may read the copy after `finish`."""
+        return tensor.detach().clone() if into is None else into.copy_(tensor.detach())
+
+    def to_device(self, host: Tensor) -> Arrival:
+        tensor = host.clone()
+        return lambda: tensor
+
+    def finish(self) -> None:
+        pass
+
+
+class _StreamedLink(Link):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._backend: Any = torch.get_device_module(device)
+        self._stream = self._backend.Stream(device)
+        self._in_flight: deque[tuple[Tensor, Any]] = deque()
+        self._bytes = 0
+
+    def to_host(self, tensor: Tensor, into: Tensor | None = None) -> Tensor:
+        host = torch.empty_like(tensor, device="cpu", pin_memory=True) if into is None else into
+        self._copy(host, tensor.detach(), on_device=tensor.detach())
+        return host
+
+    def to_device(self, host: Tensor) -> Arrival:
+        tensor = torch.empty_like(host, device=self.device)
+        done = self._copy(tensor, host, on_device=tensor)
+
+        def arrive() -> Tensor:
+            self._backend.current_stream(self.device).wait_event(done)
+            return tensor
+
+        return arrive
+
+    def finish(self) -> None:
+        self._stream.synchronize()
+        self._in_flight.clear()
+        self._bytes = 0
+
+    def _copy(self, target: Tensor, source: Tensor, on_device: Tensor) -> Any:
+        compute = self._backend.current_stream(self.device)
+        self._stream.wait_stream(compute)
+        with self._backend.stream(self._stream):
+            target.copy_(source, non_blocking=True)
+        done = self._stream.record_event()
+        # Held until compute has waited for the copy, so that the allocator cannot hand its memory out before.
+        self._in_flight.append((on_device, done))
+        self._bytes += on_device.nbytes
+        while self._bytes > IN_FLIGHT_BYTES and len(self._in_flight) > 1:
+            oldest, copied = self._in_flight.popleft()
+            compute.wait_event(copied)
+            self._bytes -= oldest.nbytes
+        return done

@@ -1,0 +1,106 @@
+"""Turn a prepared model into the forward pass that trains it. The order of the changes is fixed here."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from lexp.devices.precision import Placement
+from lexp.models.structure import find_head
+from lexp.offload.activations import HostActivations
+from lexp.offload.link import link_to
+from lexp.offload.weights import move_the_rest, offload_masters, stream_blocks
+from lexp.ops.compiled import compile_blocks
+from lexp.ops.fast_path import fast_forward
+from lexp.ops.forward import Forward
+from lexp.ops.fp8 import use_fp8
+from lexp.ops.onednn import onednn_is_faster, use_onednn
+from lexp.ops.recompute import recompute_blocks, recompute_parts
+from lexp.ops.saved import keeping_less
+
+
+@dataclass(frozen=True)
+class Levers:
+    """The config keys of the same names."""
+
+    fast: bool = True
+    head_chunk: int | None = None
+    recompute: Collection[str] = ()
+    offload: Collection[str] = ()
+    fp8: bool = False
+    emulated: bool = False
+    compile: bool = False
+    cuda_graphs: bool = True
+
+    def offloads_masters(self, placement: Placement, trains_base: bool) -> bool:
+        return "master" in self.offload and placement.mixed and trains_base and "weights" not in self.offload
+
+    def loading(self, placement: Placement, trains_base: bool) -> Placement:
+        """Where the model is built: on the host, if the device is not to hold it whole."""
+        on_host = "weights" in self.offload or self.offloads_masters(placement, trains_base)
+        return replace(placement, device=torch.device("cpu")) if on_host else placement
+
+
+def arrange(
+    model: Any,
+    placement: Placement,
+    levers: Levers,
+    *,
+    trains_base: bool,
+    longest: int,
+    fixed_shapes: bool = False,
+    note: Callable[[str], None] = print,
+) -> Forward:
+    """The model must be where `levers.loading` says."""
+    device, loading = placement.device, levers.loading(placement, trains_base)
+    model.train()  # from_pretrained returns evaluation mode, which turns dropout off.
+    forward = Forward(model, loading)
+    if levers.fast:
+        forward, fallbacks = fast_forward(forward, longest, levers.head_chunk)
+        for fallback in fallbacks:
+            note(fallback)
+        if device.type == "cpu" and placement.products == torch.float32 and not levers.compile and onednn_is_faster():
+            use_onednn(model, except_for=find_head(model))
+    if levers.fp8:
+        use_fp8(model, emulate=levers.emulated)
+
+    recompute_parts(model, levers.recompute)
+    # A graph replays fixed addresses, which recomputing and offloading change.
+    is_static = fixed_shapes and not levers.recompute and not levers.offload
+    graphs = levers.compile and levers.cuda_graphs and device.type == "cuda" and is_static
+    if levers.compile:
+        compile_blocks(model, fixed_shapes=fixed_shapes, cuda_graphs=graphs)
+    if "block" in levers.recompute:  # Around the compiled code, since a break in its graph would undo a checkpoint.
+        recompute_blocks(model)
+
+    if levers.offloads_masters(placement, trains_base):
+        offload_masters(model, placement.products, link_to(device))
+    if loading != placement:
+        move_the_rest(model, device, except_blocks="weights" in levers.offload)
+    if "weights" in levers.offload:
+        stream_blocks(model, device)
+
+    around: Any = partial(_replaying, model) if graphs else nullcontext
+    if "activations" in levers.offload:
+        around = partial(_offloading, model, placement)
+    elif {"norm", "swiglu"} & {*levers.recompute}:
+        around = partial(keeping_less, placement.autocast, None)
+    head = forward.head and replace(forward.head, compiled=levers.compile)
+    return replace(forward, placement=placement, head=head, fixed_shapes=fixed_shapes, around=around)
+
+
+def _offloading(model: Any, placement: Placement) -> Any:
+    return keeping_less(placement.autocast, HostActivations(model, link_to(placement.device)))
+
+
+@contextmanager
+def _replaying(model: Any) -> Iterator[None]:
+    """A gradient that autograd adopted from a graph's own memory would be overwritten by the next replay."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    torch.compiler.cudagraph_mark_step_begin()
+    yield

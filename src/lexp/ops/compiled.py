@@ -1,0 +1,42 @@
+"""Compile block by block. The blocks share their code, so the depth of the model adds no compiling."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from lexp.models.structure import find_blocks
+from lexp.ops.extend import Extension, extend
+from lexp.spec.errors import UnsupportedError
+
+
+def compile_blocks(model: nn.Module, *, fixed_shapes: bool, cuda_graphs: bool) -> None:
+    if not (blocks := find_blocks(model)):
+        raise UnsupportedError("This model has no list of blocks to compile.")
+    for block in blocks:
+        block.__dict__["compiled"] = _compiled(type(block).forward, fixed_shapes, cuda_graphs)
+        extend(block, _Compiled)
+
+
+def is_followed() -> bool:
+    """Whether something, such as the count of live tensors, must see each operator, which compiled code hides."""
+    return is_in_torch_dispatch_mode(include_infra_modes=False)
+
+
+@cache
+def _compiled(forward: Callable[..., Any], fixed_shapes: bool, cuda_graphs: bool) -> Callable[..., Any]:
+    # Dropout then draws the masks that it draws without compiling.
+    options = {"fallback_random": True, "triton.cudagraphs": cuda_graphs}
+    return torch.compile(forward, dynamic=not fixed_shapes, options={**options})
+
+
+class _Compiled(Extension):
+    compiled: Callable[..., Any]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() or is_followed():  # Evaluation and generation would each compile again.
+            return super().forward(*args, **kwargs)
+        return self.compiled(self, *args, **kwargs)

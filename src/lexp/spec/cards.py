@@ -1,0 +1,17 @@
+"""The cards in conf/hardware/."""
+
+import re
+from typing import Any
+
+import yaml
+
+from lexp.spec.locations import builtin_conf
+
+
+def card_file(device_name: str) -> dict[str, Any] | None:
+    """The settings of the card that goes by this name, if lexp knows it."""
+    for file in sorted((builtin_conf() / "hardware").glob("*.yaml")):
+        card: dict[str, Any] = {"name": file.stem, **yaml.safe_load(file.read_text())}
+        if card.get("device_pattern") and re.search(card["device_pattern"], device_name):
+            return card
+    return None

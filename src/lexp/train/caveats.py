@@ -1,0 +1,27 @@
+"""What a person should know about a cell's settings when reading its figures."""
+
+from lexp.spec.schema import Spec
+
+
+def caveats(spec: Spec) -> list[str]:
+    notes, on_cpu, precision = [], spec.hardware.kind == "cpu", spec.precision
+    if spec.optimizer.target.startswith("bitsandbytes.optim.Paged"):
+        notes.append(
+            f"optimizer={spec.optimizer.name} ran unpaged: a CPU has no other memory to page to."
+            if on_cpu
+            else "Paged optimizer state lies outside torch's allocator, so the memory figures leave it out."
+        )
+    in_bf16 = spec.method.trains_base and precision.dtype == "bf16" and not precision.mixed
+    if in_bf16 and not spec.optimizer.target.endswith("AdamWBf16"):
+        notes.append(
+            "Weights in bf16 round small updates away; precision=bf16_mixed or optimizer=adamw_bf16 keeps them."
+        )
+    if precision.emulated:
+        notes.append("fp8 was emulated, so this cell has no speed, and its memory is not that of real fp8.")
+    if spec.memory.offload and on_cpu:
+        notes.append("memory.offload saved nothing: a CPU's memory is the host's.")
+    elif "master" in spec.memory.offload and not (precision.mixed and spec.method.trains_base):
+        notes.append("There were no master weights to offload: only a full model in mixed precision has them.")
+    if spec.compile and on_cpu:
+        notes.append("memory_peak_bytes is that of an uncompiled step: a CPU cannot count inside compiled code.")
+    return notes
