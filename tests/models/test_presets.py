@@ -22,3 +22,8 @@ def test_a_presets_architecture_has_the_published_size(preset, published):
     model = asked(f"model={preset}").model
     with torch.device("meta"):
         assert random_model(model, load_config(model, ModelFiles())).num_parameters() == published
+
+
+def test_a_preset_with_no_id_keeps_its_architecture():
+    model = asked("model=qwen2.5-0.5b model.pretrained=false model.id=null").model
+    assert (model.name, model.architecture["hidden_size"]) == ("qwen2.5-0.5b", 896)

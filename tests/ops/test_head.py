@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from lexp.ops import head
 from lexp.ops.head import ChunkedHead, LogitRule
 
 
@@ -24,3 +25,18 @@ def test_huge_logits_do_not_overflow():
     layer, hidden, targets = torch.nn.Linear(4, 9), torch.full((3, 4), 1e4), torch.tensor([0, 4, 8])
     _, per_token = ChunkedHead(layer, LogitRule(), 2, torch.float32).loss(hidden, targets)
     torch.testing.assert_close(per_token, cross_entropy(layer(hidden), targets, reduction="none"))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("scale", "size"), [(1.0, 1.0), (0.3, 1.0), (1.0, 1e3)])
+def test_a_frozen_head_in_tiles_equals_full_logits(monkeypatch, bias, scale, size):
+    monkeypatch.setattr(head, "_TILE_ELEMENTS", 1)
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(8, 700, bias).requires_grad_(False), (size * torch.randn(6, 8)).requires_grad_()
+    targets = torch.tensor([0, 255, 256, 511, 512, 699])  # At the tiles' edges.
+    expected = cross_entropy(layer(hidden) * scale, targets, reduction="none")
+
+    total, per_token = ChunkedHead(layer, LogitRule(scale), None, torch.float32).loss(hidden, targets)
+
+    torch.testing.assert_close(per_token, expected.detach())
+    torch.testing.assert_close(torch.autograd.grad(total, hidden), torch.autograd.grad(expected.sum(), hidden))

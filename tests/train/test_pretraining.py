@@ -38,6 +38,7 @@ def test_mistakes_with_token_files(project):
     (project.path / "tokens.bin").write_bytes(np.arange(3000).astype("<u2").tobytes())
     assert "made for another model" in project.refuse(f"{SCRATCH} data.path=tokens.bin")
     assert "no questions" in project.refuse(f"{SCRATCH} data.path=tokens.bin scorer=exact_match")
+    assert "data.text does not apply" in project.refuse(f"{SCRATCH} data.path=tokens.bin data.text=body")
 
 
 def test_each_precision_tracks_fp32_within_its_stated_tolerance(project):
@@ -51,7 +52,6 @@ def test_each_precision_tracks_fp32_within_its_stated_tolerance(project):
         spec = cell.result["spec"]
         gap = np.abs(np.array(cell.series("loss")) / exact.series("loss") - 1).max()
         gaps[spec["precision"]["name"], spec["optimizer"]["name"]] = gap
-    print(gaps)
     assert max(gaps["bf16_mixed", "adamw"], gaps["fp16_mixed", "adamw"]) < 0.001
     assert gaps["bf16", "adamw_bf16"] < 0.003 < gaps["bf16", "adamw"]
     assert gaps["fp8", "adamw_bf16"] < 0.01

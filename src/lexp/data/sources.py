@@ -22,6 +22,7 @@ from lexp.spec.schema import Spec
 _GENERATED_SIZES = {"train": 1000, "held_out": 100}
 _MOST_GENERATED = 1_000_000
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_FOR_TEXT = ("prompt", "completion", "text", "messages", "template", "train_on_prompt", "max_characters")
 _GLANCE_ROWS, _GLANCE_BELOW_BYTES = 2000, 64 * 2**20
 
 
@@ -75,6 +76,9 @@ def glance_at(files: DataFiles, spec: Spec) -> None:
     """Most mistakes show in the first rows, and finding them there spares the wait for a download."""
     if spec.generates and (spec.data.pack or any(map(are_tokens, (files.train, files.held_out, files.test)))):
         raise InputError("Packed sequences and token files hold no questions to answer. Set scorer=none.")
+    for key in _FOR_TEXT if not files.has_text else ():
+        if getattr(spec.data, key):
+            raise InputError(f"This data is token ids already, so data.{key} does not apply.")
     for group in (files.train, files.held_out, files.test):
         if group and not are_tokens(group) and group[0].path.stat().st_size < _GLANCE_BELOW_BYTES:
             reading = start_reading(group[0].path, spec, is_only_file=len(group) == 1)

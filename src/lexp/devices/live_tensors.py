@@ -47,6 +47,7 @@ class LiveTensors(TorchDispatchMode):
             del self._storages[key]
             self.now -= size
 
-        if key not in self._storages:
+        # The compiler's fake tensors claim a device, and their storage gives them away.
+        if key not in self._storages and storage.device.type != "meta":
             self._storages[key] = weakref.ref(storage, freed)
             self.now += size

@@ -17,7 +17,12 @@ _WEIGHT_FORMATS = (["model*.safetensors"], ["pytorch_model*.bin"])
 def fetch_model(model: ModelSpec, needs_tokenizer: bool = True) -> ModelFiles:
     if not needs_tokenizer and not model.pretrained and "model_type" in model.architecture:
         return ModelFiles(has_tokenizer=False)
-    files = _find(model)
+    try:
+        files = _find(model)
+    except InputError as error:
+        if model.pretrained or "model_type" not in model.architecture:
+            raise
+        raise InputError(f"{error} Only its tokenizer is needed; with model.id=null, bytes are the tokens.") from error
     if files.folder is not None:
         files.tokenizer = _content(_matching(files.folder, _patterns(model)))
     return files

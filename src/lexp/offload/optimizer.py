@@ -66,7 +66,9 @@ class StreamedOptimizer(Optimizer):
         """Optimizer's own would move all the state to the device."""
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for number, parameter in zip(saved["params"], group["params"], strict=True):
-                state = state_dict["state"].get(number, {})
+                state = dict(state_dict["state"].get(number, {}))
+                for name in [name for name, value in state.items() if isinstance(value, dict)]:
+                    state |= state.pop(name)  # bitsandbytes' own checkpoints nest their 8-bit tensors.
                 self.state[parameter] = {name: self._placed(value, group) for name, value in state.items()}
 
     def _placed(self, value: Any, group: Group) -> Any:

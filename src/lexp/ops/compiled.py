@@ -16,6 +16,8 @@ from lexp.spec.errors import UnsupportedError
 def compile_blocks(model: nn.Module, *, fixed_shapes: bool, cuda_graphs: bool) -> None:
     if not (blocks := find_blocks(model)):
         raise UnsupportedError("This model has no list of blocks to compile.")
+    # Attention layers set and reset a context variable, which would otherwise keep a recomputed one uncompiled.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     for block in blocks:
         block.__dict__["compiled"] = _compiled(type(block).forward, fixed_shapes, cuda_graphs)
         extend(block, _Compiled)

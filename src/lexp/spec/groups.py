@@ -152,6 +152,8 @@ class DataSpec(Group):
             raise ValueError("needs either data.path or data.generator")
         if sum(map(bool, (self.text, self.messages, self.prompt or self.completion or self.template))) > 1:
             raise ValueError("takes one of data.text, data.messages, and data.prompt, completion or template")
+        if self.pack and self.max_characters:
+            raise ValueError("cuts no row short with data.pack, so data.max_characters does not apply")
         if self.test_size and not self.has_test:
             raise ValueError("has a data.test_size, but no data.test_path or data.test_split")
         return self

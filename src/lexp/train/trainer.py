@@ -19,6 +19,11 @@ from lexp.train.logger import CellLogger
 
 
 class _OneDevice(SingleDeviceStrategy):
+    def teardown(self) -> None:
+        """Lightning would copy the model and optimizer to the host, which may not hold them."""
+
+
+class _Offloading(_OneDevice):
     """Leaves everything where assembly put it, which for offloaded tensors is the host."""
 
     def model_to_device(self) -> None:
@@ -28,9 +33,6 @@ class _OneDevice(SingleDeviceStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
             optimizer.load_state_dict(state)
-
-    def teardown(self) -> None:
-        """Lightning would copy the model and optimizer to the host, which may not hold them."""
 
 
 class _LossScaling(MixedPrecision):
@@ -50,7 +52,7 @@ def build_trainer(spec: Spec, folder: CellFolder, steps: int, callbacks: Sequenc
     return Trainer(
         accelerator=placement.device.type,
         devices=1,
-        strategy=_OneDevice(placement.device),
+        strategy=(_Offloading if spec.memory.offload else _OneDevice)(placement.device),
         plugins=plugins,
         max_steps=steps,
         max_epochs=-1,
