@@ -94,6 +94,7 @@ class Contender:
 
 
 def race(contenders: Sequence[Contender], steps: int) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stopped contenders would otherwise stay for good.
     try:
         for contender in contenders:
             contender.await_start()

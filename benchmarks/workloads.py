@@ -12,7 +12,7 @@ RANK, ALPHA, WEIGHT_DECAY, CLIP = 16, 32, 0.01, 1.0
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 
 SCRATCH_LENGTH = 256
-SCRATCH_CHANGES = {"num_hidden_layers": 4}
+SCRATCH_CHANGES = {"num_hidden_layers": 4, "initializer_range": 0.02}
 """Pretraining uses SmolLM2's architecture with fewer blocks."""
 
 Example = dict[str, list[int]]

@@ -27,7 +27,7 @@ def invocation() -> str:
 def next_steps(sweep: Sweep, arguments: Sequence[str], report: Path | None) -> list[str]:
     lines = []
     data = [outcome.cell.spec.data for outcome in sweep.outcomes]
-    if all(each.generator and (each.train_size or _FIRST_LOOK_BELOW_ROWS) < _FIRST_LOOK_BELOW_ROWS for each in data):
+    if all(each.generator == "arithmetic" and 0 < (each.train_size or 0) < _FIRST_LOOK_BELOW_ROWS for each in data):
         kept = [redact_override(word) for word in arguments if word.partition("=")[0] not in _REAL_SIZE]
         command = shlex.join([*kept, *(f"{key}={size}" for key, size in _REAL_SIZE.items())])
         lines += [
