@@ -70,3 +70,10 @@ def test_scoring_changes_no_loss_and_survives_a_stop(project):
 def test_plain_text_has_no_questions(project):
     project.write("story.txt", "Once upon a time. " * 100)
     assert "Accuracy needs a prompt" in project.refuse("model=tiny data.path=story.txt scorer=exact_match")
+
+
+def test_a_hang_while_scoring_the_untrained_model_ends_at_the_timeout(project):
+    project.write("slow.py", "import time\ndef score(a, b):\n    return a == b or time.sleep(600)\n")
+    ran = project.lexp("model=tiny steps=1 data.eval_size=2 generation.max_new_tokens=2 scorer=slow.score timeout=3")
+    assert "no baseline. It was still running at the timeout" in " ".join(ran.err.split())
+    assert project.cell().result["status"] == "timeout"

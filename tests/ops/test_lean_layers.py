@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -39,6 +41,13 @@ def test_layers_that_only_look_alike_are_left_alone():
     assert not kinds(arranged(tiny_model("gemma")).model)
     dora = get_peft_model(tiny_model(), LoraConfig(target_modules="all-linear", use_dora=True))
     assert FusedLora not in kinds(arranged(dora).model)
+
+
+def test_a_users_callback_can_still_pickle_the_model():
+    tokens, model = torch.tensor([[5, 6, 7]]), arranged(model_for("full"), recompute=["block"]).model
+    copy = pickle.loads(pickle.dumps(model))
+    assert not kinds(copy)
+    torch.testing.assert_close(copy(input_ids=tokens).logits, model(input_ids=tokens).logits)
 
 
 def test_pefts_switches_still_work():

@@ -18,6 +18,15 @@ def verdicts(comparison):
     return {entry.label: comparison.verdicts.get(entry) for entry in comparison.entries}
 
 
+def test_a_seed_from_before_a_key_existed_joins_later_ones(tmp_path):
+    earlier = write_cell(tmp_path, seed=0)
+    result = earlier.result()
+    del result.spec["compile"], result.spec["cuda_graphs"], result.spec["precision"]["fp8"], result.spec["data"]["pack"]
+    earlier.write_result(result)
+    write_cell(tmp_path, seed=1)
+    assert [len(entry.runs) for entry in compared(tmp_path).entries] == [2]
+
+
 def test_seeds_collapse_and_their_spread_decides_what_is_real(tmp_path):
     losses = {"lora": [1.0, 1.2, 1.1], "dora": [1.2, 1.1, 1.3], "ia3": [2.0, 2.1, 1.9]}
     for method, own in losses.items():

@@ -53,8 +53,7 @@ class _Clock:
                     self._graphs, self._warming = graphs, 2 if self._device.type == "cuda" else 1
                 self._finished = TimedStep(self._seconds, warmup=self._warming > 0)
                 self._step, self._seconds = step, 0.0
-                if self._warming:
-                    self._warming, self._since = self._warming - 1, None
+                self._warming = max(0, self._warming - 1)
         return self._finished
 
     def leave_out_step(self) -> None:
@@ -78,6 +77,12 @@ _clocks: WeakKeyDictionary[Trainer, _Clock] = WeakKeyDictionary()
 
 def _graphs_compiled() -> int:
     return int(counters["stats"]["unique_graphs"])
+
+
+def pause_clock(trainer: Trainer) -> None:
+    """Until the next batch starts."""
+    if trainer in _clocks:
+        _clocks[trainer].pause()
 
 
 def leave_step_untimed(trainer: Trainer) -> None:
@@ -115,20 +120,16 @@ class Monitor(Callback):
         clock.leave_out_logging()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._pause(trainer)
+        pause_clock(trainer)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._pause(trainer)
+        pause_clock(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: Any) -> None:
-        self._pause(trainer)
+        pause_clock(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         log_figures(trainer, self.summary())
-
-    def _pause(self, trainer: Trainer) -> None:
-        if trainer in _clocks:
-            _clocks[trainer].pause()
 
 
 def log_figures(trainer: Trainer, figures: Mapping[str, float | None], prefix: str = "") -> None:

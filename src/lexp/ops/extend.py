@@ -11,6 +11,11 @@ from torch import nn
 class Extension(nn.Module):
     """Goes before a module's own class, whose forward is then `super().forward`."""
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle or a copy is of the plain layer, since this class is made at run time and has no name to find."""
+        own = next(kind for kind in type(self).__mro__ if not issubclass(kind, Extension))
+        return object.__new__, (own,), {name: value for name, value in vars(self).items() if name != "compiled"}
+
 
 def extend(module: nn.Module, extension: type[Extension]) -> None:
     bases: Any = extension, type(module)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lexp.spec.identity import HOUSEKEEPING
-from lexp.spec.keys import GROUPS, flatten
+from lexp.spec.keys import GROUPS, fields, flatten
 
 _LEFT_OUT = ("model.architecture", "method.rates", "method.quantize", "method.uses_lora", "method.trains_base")
 
@@ -12,7 +12,12 @@ _LEFT_OUT = ("model.architecture", "method.rates", "method.quantize", "method.us
 def flat_settings(spec: Mapping[str, Any]) -> dict[str, Any]:
     """The settings in use. A group is its option's name, and `lr` includes `lr_scale`."""
     flat = {group: spec[group]["name"] for group in GROUPS}
-    for key, value in flatten({k: v for k, v in spec.items() if k not in {*HOUSEKEEPING, "hardware"}}).items():
+    recorded = flatten(spec)
+    # A result from before a key existed ran as that key's default does.
+    newer = {key: field.default for key, field in fields().items() if isinstance(field.default, int | float | str)}
+    for key, value in (recorded | {key: newer[key] for key in newer if key not in recorded}).items():
+        if key.partition(".")[0] in {*HOUSEKEEPING, "hardware"}:
+            continue
         unused = key.startswith("lora.") and not spec["method"]["uses_lora"]
         if not (unused or key.endswith(".name") or key.startswith(_LEFT_OUT) or value in (None, {}, [])):
             flat[key] = value

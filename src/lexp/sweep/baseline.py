@@ -1,12 +1,14 @@
 """Have the untrained model scored once, for all the cells that start from it."""
 
 import shutil
+import signal
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from lexp.data.cache import cached
 from lexp.results.folder import CellFolder
+from lexp.results.units import show_duration
 from lexp.spec.identity import own_code
 from lexp.spec.job import Job
 from lexp.sweep.cell import Cell
@@ -28,7 +30,11 @@ def provide_baseline(cell: Cell, folder: CellFolder, workers: Workers, on_start:
         with tempfile.TemporaryDirectory(dir=kept) as scratch:
             made = CellFolder(Path(scratch))
             workers.start(Job(task="baseline", spec=spec, inputs=cell.inputs, folder=made.path), made.log_file)
-            if workers.wait(timeout=None) != 0:
+            if (status := workers.wait(spec.timeout)) is None:
+                workers.send(signal.SIGKILL)
+                workers.wait(timeout=None)
+                raise BaselineError(f"It was still running at the timeout of {show_duration(spec.timeout or 0)}.")
+            if status:
                 raise BaselineError(last_words(made.log_file))
             made.baseline_file.rename(CellFolder(kept).baseline_file)
 

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.profiler import ProfilerActivity, profile, supported_activities
 
-from lexp.callbacks.monitor import leave_step_untimed
+from lexp.callbacks.monitor import leave_step_untimed, pause_clock
 from lexp.results.atomic import replacing
 from lexp.train.status import CellStatus
 
@@ -32,6 +32,7 @@ class Profile(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         if (finished := self._running) is None:
             return
+        pause_clock(trainer)
         finished.stop()
         self._running = None
         own_time = "self_device_time_total" if pl_module.device.type == "cuda" else "self_cpu_time_total"
