@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from lexp.spec.errors import UnsupportedError
+
 _PART_CLASSES = {"norm": "Norm$", "attention": "Attention$", "feed_forward": "MLP$|FeedForward$|Mo[eE](Block)?$"}
 
 
@@ -62,6 +64,12 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The list of layers that holds most of the weights."""
     lists = [module for module in (find_transformer(model) or model).modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(map(logical_size, layers.parameters())), default=[]))
+
+
+def blocks_to(purpose: str, model: nn.Module) -> list[nn.Module]:
+    if not (blocks := find_blocks(model)):
+        raise UnsupportedError(f"This model has no list of blocks to {purpose}.")
+    return blocks
 
 
 def parts_of(module: nn.Module, part: str) -> list[nn.Module]:

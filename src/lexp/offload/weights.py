@@ -9,9 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lexp.models.structure import find_blocks, find_transformer
+from lexp.models.structure import blocks_to, find_blocks, find_transformer
 from lexp.offload.link import Link
-from lexp.spec.errors import UnsupportedError
 
 
 def stored(parameter: Tensor) -> Tensor:
@@ -56,8 +55,7 @@ def stream_blocks(model: nn.Module, device: torch.device) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-    if not (blocks := find_blocks(model)):
-        raise UnsupportedError("This model has no list of blocks to stream.")
+    blocks = blocks_to("stream", model)
     if not dist.is_initialized():  # FSDP needs a group, though one of one member sends nothing.
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -8,14 +8,12 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from lexp.models.structure import find_blocks
+from lexp.models.structure import blocks_to
 from lexp.ops.extend import Extension, extend
-from lexp.spec.errors import UnsupportedError
 
 
 def compile_blocks(model: nn.Module, *, fixed_shapes: bool, cuda_graphs: bool) -> None:
-    if not (blocks := find_blocks(model)):
-        raise UnsupportedError("This model has no list of blocks to compile.")
+    blocks = blocks_to("compile", model)
     # Attention layers set and reset a context variable, which would otherwise keep a recomputed one uncompiled.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     for block in blocks:
@@ -31,8 +29,8 @@ def is_followed() -> bool:
 @cache
 def _compiled(forward: Callable[..., Any], fixed_shapes: bool, cuda_graphs: bool) -> Callable[..., Any]:
     # Dropout then draws the masks that it draws without compiling.
-    options = {"fallback_random": True, "triton.cudagraphs": cuda_graphs}
-    return torch.compile(forward, dynamic=not fixed_shapes, options={**options})
+    options: dict[str, Any] = {"fallback_random": True, "triton.cudagraphs": cuda_graphs}
+    return torch.compile(forward, dynamic=not fixed_shapes, options=options)
 
 
 class _Compiled(Extension):

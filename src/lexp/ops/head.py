@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -87,7 +88,8 @@ class _HeadLoss(torch.autograd.Function):
         most = head.chunk or (256 if hidden_NH.is_cpu and not is_tiled else 2048)
         # Equal chunks, since a short last one would run its products slowly.
         chunk = math.ceil(len(targets_N) / math.ceil(len(targets_N) / most)) if len(targets_N) else 1
-        cross_entropy_ = _compiled_cross_entropy() if head.compiled and training else _cross_entropy_
+        compiles = head.compiled and training and not is_followed()
+        cross_entropy_ = _compiled_cross_entropy() if compiles else _cross_entropy_
 
         for start in range(0, len(targets_N), chunk):
             rows = slice(start, start + chunk)
@@ -162,5 +164,6 @@ def _cross_entropy_(logits_CV: Tensor, targets_C1: Tensor, rule: LogitRule, trai
     return losses_C
 
 
+@cache
 def _compiled_cross_entropy() -> Callable[..., Tensor]:
-    return _cross_entropy_ if is_followed() else torch.compile(_cross_entropy_, dynamic=True)
+    return torch.compile(_cross_entropy_, dynamic=True)

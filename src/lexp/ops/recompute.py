@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lexp.models.structure import find_blocks, learned_prompt, parts_of
+from lexp.models.structure import blocks_to, find_blocks, learned_prompt, parts_of
 from lexp.ops.extend import Extension, extend
 from lexp.ops.norm import LeanNorm
 from lexp.ops.saved import rebuildable
@@ -32,8 +32,7 @@ def recompute_parts(model: nn.Module, parts: Collection[str]) -> None:
 
 
 def recompute_blocks(model: nn.Module) -> None:
-    if not (blocks := find_blocks(model)):
-        raise UnsupportedError("This model has no list of blocks to recompute.")
+    blocks = blocks_to("recompute", model)
     for block in blocks:
         extend(block, _Recomputed)
 

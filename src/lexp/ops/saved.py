@@ -32,8 +32,8 @@ def keeping_less(autocast: Callable[[], AbstractContextManager[Any]], host: Host
 
 def rebuildable(output: Tensor, make: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Layers that take `output` will keep its inputs instead, which its own backward pass needs anyway."""
-    if (keeper := _active.get()) is not None and _source(output) is not None:
-        keeper.recipes[output] = _source(output), cache(partial(keeper.recipe, make, inputs))
+    if (keeper := _active.get()) is not None and (source := _source(output)) is not None:
+        keeper.recipes[output] = source, cache(partial(keeper.recipe, make, inputs))
     return output
 
 

@@ -34,9 +34,10 @@ def is_token_file(path: Path) -> bool:
         head = file.read(4096)
     if head.startswith(_LLMQ):
         return True
+    if path.suffix.lower() not in TOKEN_SUFFIXES:
+        return False
     # Tokens hold bytes that no text does.
-    is_text = bool(head) and all(byte >= 32 or byte in b"\t\n\r" for byte in head)
-    return path.suffix.lower() in TOKEN_SUFFIXES and not is_text
+    return not head or any(byte < 32 and byte not in b"\t\n\r" for byte in head)
 
 
 def open_tokens(path: Path, bare_type: str | None = None) -> TokenFile:
