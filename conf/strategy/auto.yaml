@@ -1,2 +1,2 @@
-# One process on one device.
+# One process on one device, and ddp on more.
 name: auto

@@ -26,7 +26,7 @@ def assembled(job):
     """The forward pass, and the reasons for any fallback. The weights are nudged, since adapters start inert."""
     corpus = load_corpus(job.spec, job.inputs, lambda: load_tokenizer(job.spec.model, job.inputs.model))
     notes = []
-    forward = assemble(job, build_method(job.spec), corpus, notes.append)
+    forward = assemble(job, build_method(job.spec), corpus, notes.append).engine.forward
     with torch.no_grad():
         for parameter in forward.model.parameters():
             if parameter.requires_grad:

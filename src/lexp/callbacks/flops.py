@@ -24,7 +24,8 @@ class FlopsMonitor(Monitor):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._count = FlopCount(pl_module)
+        # A module that holds only a part of its model brings the count of the whole.
+        self._count: FlopCount = getattr(pl_module, "flop_count", None) or FlopCount(pl_module)
         if self.peak_tflops is None:
             self.peak_tflops = peak_tflops(trainer.strategy.root_device, _product_dtype(trainer, pl_module))
         self.fp8_peak_tflops = self.fp8_peak_tflops or card_peaks(trainer.strategy.root_device).get("fp8")

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 from lexp.callbacks.monitor import Monitor, TimedStep, over_ranks
 from lexp.devices.live_tensors import LiveTensors
 from lexp.devices.memory import ResidentMemory, counts_live_tensors, reserved_bytes
+from lexp.devices.shards import shard_of
 
 
 class MemoryMonitor(Monitor):
@@ -24,12 +25,14 @@ class MemoryMonitor(Monitor):
         self._samples: list[int] = []
         self._reserved_max = 0
         self._live_peak = 0
+        self._own_peak = self._own_reserved = 0
         self._first_step: _FirstStep | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         self._device = trainer.strategy.root_device
-        if not counts_live_tensors(self._device) and not self._live_peak:
+        # A checkpoint holds the worst rank's peak, and not each one's.
+        if not counts_live_tensors(self._device) and (trainer.world_size > 1 or not self._live_peak):
             self._first_step = _FirstStep(trainer, pl_module)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -45,11 +48,11 @@ class MemoryMonitor(Monitor):
     def count_batch(self, pl_module: LightningModule, batch: Any) -> None:
         if counts_live_tensors(self._device):
             peak = torch.get_device_module(self._device).max_memory_allocated(self._device)
-            self._live_peak = max(self._live_peak, peak)
+            self._own_peak = max(self._own_peak, peak)
 
     def measure(self, trainer: Trainer, step: TimedStep) -> dict[str, float]:
         self._end_first_step(trainer)
-        figures = [self._read_reserved(), self._reserved_max, self._live_peak]
+        figures = [self._read_reserved(), self._reserved_max, max(self._live_peak, self._own_peak)]
         reserved, self._reserved_max, self._live_peak = over_ranks(trainer, figures, "max")
         self._samples.append(reserved)
         return {"memory_reserved_bytes": reserved, "memory_peak_bytes": self._live_peak}
@@ -74,6 +77,10 @@ class MemoryMonitor(Monitor):
             "memory_reserved_p99_bytes": round(float(np.percentile(self._samples, 99))),
         }
 
+    def of_this_rank(self) -> dict[str, int]:
+        self._read_reserved()
+        return {"memory_peak_bytes": self._own_peak, "memory_reserved_max_bytes": self._own_reserved}
+
     def state_dict(self) -> dict[str, Any]:
         return {"samples": list(self._samples), "reserved_max": self._reserved_max, "live_peak": self._live_peak}
 
@@ -84,11 +91,12 @@ class MemoryMonitor(Monitor):
     def _read_reserved(self) -> int:
         now, peak = reserved_bytes(self._device, self.resident)
         self._reserved_max = max(self._reserved_max, peak)
+        self._own_reserved = max(self._own_reserved, peak)
         return now
 
     def _end_first_step(self, trainer: Trainer) -> None:
         if self._first_step is not None:
-            self._live_peak = self._first_step.finish(trainer)
+            self._own_peak = self._first_step.finish(trainer)
             self._first_step = None
 
 
@@ -97,7 +105,7 @@ class _FirstStep:
 
     def __init__(self, trainer: Trainer, module: Any) -> None:
         self._device = trainer.strategy.root_device
-        self._state_before = _optimizer_bytes(trainer)
+        self._state_before = optimizer_bytes(trainer)
         self._passes = LiveTensors(self._device)
         self._update: LiveTensors | None = None
         self._following: LiveTensors | None = None
@@ -115,7 +123,7 @@ class _FirstStep:
 
     def finish(self, trainer: Trainer) -> int:
         self.stop()
-        new_state = _optimizer_bytes(trainer) - self._state_before
+        new_state = optimizer_bytes(trainer) - self._state_before
         return max(self._passes.peak + new_state, self._update.peak if self._update else 0)
 
     def stop(self) -> None:
@@ -128,6 +136,6 @@ class _FirstStep:
         tensors.__enter__()
 
 
-def _optimizer_bytes(trainer: Trainer) -> int:
+def optimizer_bytes(trainer: Trainer) -> int:
     state = tree_leaves([list(optimizer.state.values()) for optimizer in trainer.optimizers])
-    return sum({id(value): value.nbytes for value in state if isinstance(value, torch.Tensor)}.values())
+    return sum({id(value): shard_of(value).nbytes for value in state if isinstance(value, torch.Tensor)}.values())

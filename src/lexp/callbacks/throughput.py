@@ -15,7 +15,11 @@ class ThroughputMonitor(Monitor):
 
     def __init__(self) -> None:
         self._step: Counter[str] = Counter()
+        self._devices = 1
         self._totals = dict.fromkeys(("steps", "tokens", "samples", "seconds", "seconds_with_warmup"), 0.0)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._devices = trainer.world_size
 
     def count_batch(self, pl_module: LightningModule, batch: Any) -> None:
         lengths = workload_of(pl_module, batch).lengths
@@ -32,6 +36,7 @@ class ThroughputMonitor(Monitor):
             "samples": samples,
             "step_time_sec": step.seconds,
             "tokens_per_sec": tokens / step.seconds,
+            "tokens_per_sec_per_device": tokens / step.seconds / self._devices,
             "samples_per_sec": samples / step.seconds,
             "warmup": int(step.warmup),
         }
@@ -40,6 +45,7 @@ class ThroughputMonitor(Monitor):
         totals, seconds = self._totals, self._totals["seconds"]
         return {
             "tokens_per_sec": totals["tokens"] / seconds if seconds else None,
+            "tokens_per_sec_per_device": totals["tokens"] / seconds / self._devices if seconds else None,
             "samples_per_sec": totals["samples"] / seconds if seconds else None,
             "step_time_sec": seconds / totals["steps"] if seconds else None,
             "train_time_sec": totals["seconds_with_warmup"] or None,

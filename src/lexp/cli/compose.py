@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,10 @@ def _explaining() -> Iterator[None]:
         raise InputError(f"{error.full_key} has no default. Give it a value.") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         message = str(error).partition("Config search path:")[0].partition("full_key:")[0]
+        if "submitit_slurm" in message and not find_spec("submitit"):
+            raise InputError(
+                "Slurm needs hydra-submitit-launcher. Install lexp with its slurm extra: pip install '.[slurm]'."
+            ) from None
         cause = str(error.__cause__ or "").partition("\n")[0]
         raise InputError(" ".join(f"{message} {cause if cause not in message else ''}".split())) from None
 
@@ -61,6 +66,10 @@ class Composer:
         self._check_options([(axis.key, text) for axis in self.axes for text in axis.values])
         for name in self._experiments:
             self._store_experiment(name)
+
+    def leave_out_launcher(self) -> None:
+        others = [o for o in self.hydra_overrides if not o.lstrip("+").startswith(("hydra/launcher", "hydra.launcher"))]
+        self.hydra_overrides = [*others, "hydra/launcher=basic"]
 
     def experiment_overrides(self) -> list[list[str]]:
         return [[f"experiment={to_text(name + _LOADED)}"] for name in self._experiments] or [[]]

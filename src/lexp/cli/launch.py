@@ -1,24 +1,33 @@
 """Hand a sweep to Hydra's launcher, or to a sweeper plugin."""
 
 import math
+import shutil
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from lexp.cli.compose import CONFIG_NAME, Composer
-from lexp.cli.overrides import for_hydra
+from lexp.cli.overrides import for_hydra, option_name
 from lexp.spec.errors import InputError
 from lexp.sweep.runner import Sweep
+from lexp.sweep.slurm import Slurm
+from lexp.sweep.torchrun import Torchrun
 
 _BUILT_IN = "hydra._internal.core_plugins."
+_SLURM = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"
 
 
-def launch(composer: Composer, sweep: Sweep) -> None:
+def launch(composer: Composer, sweep: Sweep) -> bool:
+    """False for a process of torchrun's that only helped another to run the sweep."""
+
     def task(config: DictConfig) -> float:
         request = composer.request(config, HydraConfig.get())
         result = sweep.run(request)
@@ -27,8 +36,13 @@ def launch(composer: Composer, sweep: Sweep) -> None:
 
     chosen = composer.experiment_overrides()[0]
     master = composer.config(chosen)
-    if not master.hydra.launcher._target_.startswith(_BUILT_IN):
-        raise InputError("Cells run from this process only: leave hydra/launcher at basic.")
+    if (torchrun := Torchrun.found()) and not _leads(torchrun, composer, sweep, master):
+        return False
+    if master.hydra.launcher._target_ == _SLURM:
+        _use_slurm(sweep, master)
+        composer.leave_out_launcher()  # The task function has the cell submitted, and waits for it.
+    elif not master.hydra.launcher._target_.startswith(_BUILT_IN):
+        raise InputError("hydra/launcher is basic or slurm. To use several devices of this machine, set side_by_side.")
     if master.hydra.sweeper._target_.startswith(_BUILT_IN) and not master.hydra.sweeper.params:
         _launch_grid(composer, sweep, task)
     elif master.get("sweep") or master.get("cells"):
@@ -38,6 +52,30 @@ def launch(composer: Composer, sweep: Sweep) -> None:
         hydra = GlobalHydra.instance().hydra
         assert hydra is not None
         hydra.multirun(CONFIG_NAME, task, [*composer.hydra_overrides, *chosen, *axes, "hydra.mode=MULTIRUN"])
+    return True
+
+
+def _leads(torchrun: Torchrun, composer: Composer, sweep: Sweep, master: DictConfig) -> bool:
+    typed = {axis.key: option_name(axis.values[0]) for axis in composer.axes}
+    if not torchrun.join(sweep.workers, Path(typed.get("output_dir", master.output_dir)).expanduser().absolute()):
+        return False
+    swept = {*typed, *(master.get("sweep") or {}), *(key for cell in master.get("cells") or [] for key in cell)}
+    for key, started in (("nodes", torchrun.nodes), ("devices", torchrun.processes)):
+        if key not in swept and master[key] < started:
+            sweep.display.warn(
+                f"Cells use {key}={master[key]}, whatever torchrun started. To use all, set {key}={started}."
+            )
+    return True
+
+
+def _use_slurm(sweep: Sweep, master: DictConfig) -> None:
+    from lexp.cli.submitit import submit
+
+    if not shutil.which("sbatch"):
+        raise InputError("This machine has no sbatch. Run the sweep on a login node of the cluster.")
+    settings: Any = OmegaConf.to_container(master.hydra.launcher, resolve=True)
+    context = HydraContext(config_loader=GlobalHydra.instance().config_loader(), callbacks=Callbacks(None))
+    sweep.site = Slurm(sweep.workers, sweep.display, settings, partial(submit, master, context))
 
 
 def _launch_grid(composer: Composer, sweep: Sweep, task: Callable[[DictConfig], float]) -> None:
@@ -46,14 +84,18 @@ def _launch_grid(composer: Composer, sweep: Sweep, task: Callable[[DictConfig], 
         if axis.continuous:
             raise InputError(f"{axis.key}={axis.values[0]} needs a sweeper plugin. List the values instead.")
     jobs = composer.jobs()
-    pending = [jobs[position] for position in sweep.plan(composer.requests(jobs))]
-    if not pending:
+    requests = composer.requests(jobs)
+    positions = sweep.plan(requests)
+    if not (pending := [jobs[position] for position in positions]):
         return
     master = composer.config(pending[0])
     callbacks = Callbacks(master)
     context = HydraContext(config_loader=GlobalHydra.instance().config_loader(), callbacks=callbacks)
     launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=master)
     callbacks.on_multirun_start(config=master, config_name=CONFIG_NAME)
+    # The launcher takes one job at a time, so cells that run together are done by the time that it asks.
+    if not sweep.site.in_order or any(request.spec.side_by_side > 1 for request in requests):
+        sweep.run_all([requests[position] for position in positions])
     for job in launcher.launch(pending, initial_job_idx=0):
         _ = job.return_value  # Raises what the job raised.
     callbacks.on_multirun_end(config=master, config_name=CONFIG_NAME)

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from lexp.models.fetch import fetch_model
+from lexp.models.imports import saving
 from lexp.results import atomic
 from lexp.results.folder import CellFolder
 from lexp.results.record import Result
@@ -38,7 +39,8 @@ def main(arguments: list[str]) -> int:
         merged = merge_cell(cell, spec, base, dequantize=options.base == "dequantized")
         with atomic.replacing(out) as scratch:
             shutil.copytree(cell.weights, scratch, ignore=shutil.ignore_patterns(*_ADAPTER_FILES))
-            merged.model.save_pretrained(scratch)
+            with saving():
+                merged.model.save_pretrained(scratch)
         print(f"Wrote {options.out}, in {spec.precision.dtype}: {_what_was_merged(spec, options.base)}", flush=True)
         if options.evaluate and cell.held_out_tokens.exists():
             before, after = result.metrics["eval_loss"] or 0.0, merged.held_out_loss(cell.held_out_tokens)

@@ -40,7 +40,8 @@ def _run(composer: Composer, workers: Workers, arguments: list[str], is_sweep: b
     with Sweep(workers, display) as sweep:
         try:
             with display:
-                launch(composer, sweep)
+                if not launch(composer, sweep):
+                    return 0
         finally:
             if sweep.outcomes:
                 _conclude(sweep, arguments, is_sweep)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from lexp.data.corpus import Split
 from lexp.data.micro_batch import MicroBatch
 from lexp.spec.schema import Spec
+from lexp.spec.seat import ALONE, Seat
 
 
 @dataclass(frozen=True)
@@ -18,20 +20,19 @@ class Step:
     """One optimizer step. As the loader's item, it lets the loss be a mean over the whole step's tokens."""
 
     micro_batches: list[MicroBatch]
-
-    @property
-    def trained_tokens(self) -> int:
-        return sum(sum(batch.trained) for batch in self.micro_batches)
+    """This replica's. Every replica has as many."""
+    trained_tokens: int
+    """Of all the replicas."""
 
 
 class Steps:
-    """The training steps. Their examples depend on `seed` and `global_batch`, and never on `batch`.
+    """The training steps. Their examples depend on `seed` and `global_batch`, never on `batch` or the layout.
 
     Iterating gives the rest of the epoch in which `steps_done` falls, so resuming needs no other state.
     """
 
-    def __init__(self, split: Split, spec: Spec, steps_done: Callable[[], int] = lambda: 0) -> None:
-        self._split, self._spec = split, spec
+    def __init__(self, split: Split, spec: Spec, steps_done: Callable[[], int] = lambda: 0, replica: int = 0) -> None:
+        self._split, self._spec, self._replica = split, spec, replica
         self.steps_done = steps_done
         self.per_epoch = math.ceil(len(split) / spec.global_batch)
         self.total = spec.steps or math.ceil(round((spec.epochs or 1) * self.per_epoch, 9))
@@ -41,7 +42,15 @@ class Steps:
 
     @cached_property
     def has_fixed_shapes(self) -> bool:
-        return not np.ptp(self._split.column("length"))
+        return not np.ptp(self._lengths)
+
+    @cached_property
+    def _lengths(self) -> NDArray[np.int64]:
+        return self._split.column("length").astype(np.int64)
+
+    @cached_property
+    def _trained(self) -> NDArray[np.int64]:
+        return self._split.column("trained").astype(np.int64)
 
     @property
     def budget(self) -> int:
@@ -53,11 +62,15 @@ class Steps:
         epoch, first = divmod(self.steps_done(), self.per_epoch)
         order = self._order(epoch)
         for step in range(first, self.per_epoch):
-            yield Step([self._load(group) for group in self._groups(order, step)])
+            chosen = self._chosen(order, step)
+            shares = self._shares(chosen)
+            own = [self._load(group) for group in shares[self._replica]]
+            lacking = max(self._spec.pp, *map(len, shares)) - len(own)
+            yield Step([MicroBatch.filler()] * lacking + own, int(self._trained[chosen].sum()))
 
     def largest(self, padded: bool) -> Step:
         """A step that needs as much memory as the worst one in the run."""
-        lengths = self._split.column("length").astype(np.int64)
+        lengths, spec = self._lengths, self._spec
         worst, size = np.arange(0), 0
         for done in range(self.total):
             epoch, step = divmod(done, self.per_epoch)
@@ -65,36 +78,46 @@ class Steps:
                 order = self._order(epoch)
             if size and self.has_fixed_shapes:
                 break
-            for group in self._groups(order, step):
+            for group in chain(*self._shares(self._chosen(order, step))):
                 tokens = lengths[group].max() * len(group) if padded else lengths[group].sum()
                 worst, size = (group, tokens) if tokens > size else (worst, size)
         # With accumulation, an earlier micro-batch's gradients are already there.
-        accumulates = self._spec.batch < min(self._spec.global_batch, len(self._split))
+        accumulates = spec.batch * spec.replicas < min(spec.global_batch, len(self._split))
         earlier = [self._load(np.array([lengths.argmin()]))] if accumulates else []
-        return Step([*earlier, self._load(worst)])
+        batches = [*earlier, *[self._load(worst)] * spec.pp]  # A pipeline's first stage holds that many at once.
+        return Step(batches, sum(sum(batch.trained) for batch in batches))
 
     def _order(self, epoch: int) -> NDArray[np.intp]:
         if not self._spec.data.shuffle:
             return np.arange(len(self._split))
         return np.random.RandomState([self._spec.seed, epoch]).permutation(len(self._split))
 
-    def _groups(self, order: NDArray[np.intp], step: int) -> list[NDArray[np.intp]]:
-        batch, global_batch = self._spec.batch, self._spec.global_batch
-        chosen = order[step * global_batch : (step + 1) * global_batch]
-        return [chosen[start : start + batch] for start in range(0, len(chosen), batch)]
+    def _chosen(self, order: NDArray[np.intp], step: int) -> NDArray[np.intp]:
+        return order[step * self._spec.global_batch : (step + 1) * self._spec.global_batch]
+
+    def _shares(self, chosen: NDArray[np.intp]) -> list[list[NDArray[np.intp]]]:
+        """Each replica's micro-batches. Examples are dealt there and back by length, so that none waits long."""
+        batch, replicas = self._spec.batch, self._spec.replicas
+        places = np.argsort(np.argsort(-self._lengths[chosen], kind="stable")) % (2 * replicas)
+        owners = np.minimum(places, 2 * replicas - 1 - places)
+        shares = [chosen[owners == replica] for replica in range(replicas)]
+        return [[share[start : start + batch] for start in range(0, len(share), batch)] for share in shares]
 
     def _load(self, group: NDArray[np.intp]) -> MicroBatch:
         return MicroBatch.of([self._split[position] for position in group])
 
 
 class HeldOutBatches:
-    def __init__(self, split: Split, batch: int) -> None:
-        self._split, self._batch = split, batch
+    """A replica's examples: every so many, and none twice. All replicas have as many batches."""
+
+    def __init__(self, split: Split, batch: int, seat: Seat = ALONE) -> None:
+        self._split, self._batch, self._seat = split, batch, seat
 
     def __len__(self) -> int:
-        return math.ceil(len(self._split) / self._batch)
+        return math.ceil(len(self._split) / (self._batch * self._seat.replicas))
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        positions = range(len(self._split))
-        for start in positions[:: self._batch]:
-            yield MicroBatch.of([self._split[position] for position in positions[start : start + self._batch]])
+        positions = range(self._seat.replica, len(self._split), self._seat.replicas)
+        for start in range(0, len(self) * self._batch, self._batch):
+            examples = [self._split[position] for position in positions[start : start + self._batch]]
+            yield MicroBatch.of(examples) if examples else MicroBatch.filler()

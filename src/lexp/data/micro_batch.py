@@ -26,6 +26,15 @@ class MicroBatch:
     """Each example's number of trained tokens."""
 
     @classmethod
+    def filler(cls) -> "MicroBatch":
+        """Trains nothing. A rank that has run out of examples takes it, to stay in step with the others."""
+        return cls.of([(np.zeros(2, dtype=np.uint32), np.zeros(2, dtype=np.bool_))])
+
+    @property
+    def is_filler(self) -> bool:
+        return not any(self.trained)
+
+    @classmethod
     def of(cls, examples: Sequence["Tokens"]) -> "MicroBatch":
         targets = [
             np.append(np.where(marks[1:], ids[1:].astype(np.int64), IGNORED), IGNORED) for ids, marks in examples

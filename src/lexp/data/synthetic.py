@@ -1,6 +1,5 @@
 """Full-length sequences of random tokens, for speed runs. They are drawn when asked for, and stored nowhere."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -36,9 +35,7 @@ class Synthetic(TokenStore):
 
 
 def _vocabulary(spec: Spec, model: ModelFiles) -> int:
-    stated = json.loads((model.folder / "config.json").read_bytes()) if model.folder else {}
-    changes = spec.model.config if spec.model.pretrained else spec.model.architecture | spec.model.config
-    size = ((stated.get("text_config") or {}) | stated | changes).get("vocab_size")
+    size = model.settings(spec.model).get("vocab_size")
     if not isinstance(size, int):
         raise InputError("data=synthetic needs the model's vocabulary. Set model.config.vocab_size.")
     return size

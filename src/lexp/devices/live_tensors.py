@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
 
@@ -20,7 +20,10 @@ class LiveTensors(TorchDispatchMode):
         super().__init__()
         self._device_type = device.type
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._sizes: dict[int, int] = {}
         self.now = self.peak = 0
+        # FSDP frees a block's weights by resizing their storage, which no operator shows.
+        self._may_shrink = torch.distributed.is_available() and torch.distributed.is_initialized()
         # type() and not isinstance(), which would wake every lazy proxy in the process.
         existing = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
         self._follow(existing)
@@ -33,21 +36,30 @@ class LiveTensors(TorchDispatchMode):
 
     def _follow(self, values: Iterable[Any]) -> None:
         for value in values:
-            if isinstance(value, torch.Tensor) and value.device.type == self._device_type:
+            if is_traceable_wrapper_subclass(value):  # Such as a DTensor, which claims the size of the whole.
+                self._follow([getattr(value, inner) for inner in value.__tensor_flatten__()[0]])
+            elif isinstance(value, torch.Tensor) and value.device.type == self._device_type:
                 try:
                     self._add(value.untyped_storage())
                 except (RuntimeError, ValueError):  # Sparse, opaque and lazy tensors have no storage.
                     continue
+        if self.now > self.peak and self._may_shrink:
+            for known in list(self._storages.values()):
+                if (storage := known()) is not None:
+                    self._add(storage)
         self.peak = max(self.peak, self.now)
 
     def _add(self, storage: torch.UntypedStorage) -> None:
-        key, size = id(storage), storage.nbytes()
+        key = id(storage)
+        if key not in self._storages:
+            # The compiler's fake tensors claim a device, and their storage gives them away.
+            if storage.device.type == "meta":
+                return
+            self._storages[key] = weakref.ref(storage, lambda _: self._forget(key))
+        size = storage.nbytes()
+        self.now += size - self._sizes.get(key, 0)
+        self._sizes[key] = size
 
-        def freed(_: object) -> None:
-            del self._storages[key]
-            self.now -= size
-
-        # The compiler's fake tensors claim a device, and their storage gives them away.
-        if key not in self._storages and storage.device.type != "meta":
-            self._storages[key] = weakref.ref(storage, freed)
-            self.now += size
+    def _forget(self, key: int) -> None:
+        del self._storages[key]
+        self.now -= self._sizes.pop(key)

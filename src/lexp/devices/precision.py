@@ -1,5 +1,6 @@
 """One dtype policy for every method."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,7 @@ class Placement:
     @classmethod
     def of(cls, spec: "Spec") -> "Placement":
         kind = spec.hardware.kind
-        device = torch.device(kind) if kind == "cpu" else torch.device(kind, 0)
+        device = torch.device(kind) if kind == "cpu" else torch.device(kind, int(os.environ.get("LOCAL_RANK", "0")))
         return cls(device, DTYPES[spec.precision.dtype], spec.precision.mixed)
 
     def weights(self, trained: bool) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 import platform
 from importlib.metadata import version
+from itertools import takewhile
 
 import torch
 
@@ -19,11 +20,15 @@ def probe() -> Machine:
     if torch.cuda.is_available():
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         name, fp8 = torch.cuda.get_device_name(), has_fp8_units(torch.device("cuda", 0))
-        devices.append(Device(kind="cuda", name=name, native_bf16=native, native_fp8=fp8))
+        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        uuids = [f"GPU-{card.uuid}" for card in takewhile(lambda card: card.name == name, cards)]
+        devices.append(
+            Device(kind="cuda", name=name, native_bf16=native, native_fp8=fp8, count=len(uuids), uuids=uuids)
+        )
         versions["cuda"] = str(torch.version.cuda or torch.version.hip)
     if torch.backends.mps.is_available():
         native = torch.backends.mps.is_macos_or_newer(14, 0)
-        devices.append(Device(kind="mps", name=f"{cpu_name} GPU", native_bf16=native))
+        devices.append(Device(kind="mps", name=f"{cpu_name} GPU", native_bf16=native, count=1))
     # Without these units, bf16 products are many times slower than fp32 ones.
     native = bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
     devices.append(Device(kind="cpu", name=cpu_name, native_bf16=native, threads=torch.get_num_threads()))

@@ -1,15 +1,20 @@
 """The questions that a model is scored on, and its marks."""
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
+
+import torch
 
 from lexp.data.corpus import Corpus, Split
 from lexp.devices.precision import Placement
 from lexp.evaluation.generate import generate, pads_safely
 from lexp.evaluation.scorers import last_number, load_scorer, scorer_name
+from lexp.evaluation.team import SOLO, Team
 from lexp.models.structure import find_transformer, learned_prompt, position_limit
 from lexp.results.record import Prediction
 from lexp.spec.errors import InputError
@@ -53,16 +58,23 @@ class Exam:
         lacking = sum(last_number(text) is None for text in references) if self.scorer == "final_number" else 0
         return [f"{lacking:,} reference answers have no final number, and always count as wrong."] if lacking else []
 
-    def sit(self, model: Any, placement: Placement, name: str, on_batch: Callable[[int], None]) -> list[Prediction]:
+    def sit(
+        self, model: Any, placement: Placement, name: str, on_batch: Callable[[int], None], team: Team = SOLO
+    ) -> list[Prediction]:
         """`on_batch` is told how many questions are done."""
         questions, most = self.questions[name], self.max_new_tokens
         if limit := position_limit(find_transformer(model)):
             most = max(1, min(most, limit - learned_prompt(model).length - max(len(q.prompt) for q in questions)))
-        answers: dict[int, str] = {}
-        for batch in self._batches(questions, pads_safely(model)):
-            on_batch(len(answers))
-            new = generate(model, placement, [questions[n].prompt for n in batch], self._stops, most)
-            answers |= dict(zip(batch, map(self._decode, new), strict=True))
+        own: dict[int, str] = {}
+        batches, seat = list(self._batches(questions, pads_safely(model))), team.seat
+        for start in range(0, len(batches), seat.replicas):
+            on_batch(sum(map(len, batches[:start])))
+            batch = batches[start + seat.replica] if start + seat.replica < len(batches) else []
+            prompts = [questions[n].prompt for n in batch] or [self._stops[:1]]  # A filler keeps the ranks in step.
+            with torch.no_grad(), team.generating():
+                new = team.run(partial(generate, model, placement, prompts, self._stops, most, team.in_lockstep))
+            own |= dict(zip(batch, map(self._decode, new), strict=False))
+        answers = dict(ChainMap(*team.collect(own)))
         return [
             Prediction(
                 split=name,

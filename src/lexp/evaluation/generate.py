@@ -14,7 +14,12 @@ from lexp.models.structure import find_transformer, learned_prompt
 
 @torch.no_grad()
 def generate(
-    model: Any, placement: Placement, prompts: Sequence[Sequence[int]], stops: Sequence[int], most: int
+    model: Any,
+    placement: Placement,
+    prompts: Sequence[Sequence[int]],
+    stops: Sequence[int],
+    most: int,
+    in_lockstep: bool = False,
 ) -> list[list[int]]:
     """For one batch, each prompt's new tokens, up to and without its stop token."""
     config = GenerationConfig(max_new_tokens=most, eos_token_id=list(stops), pad_token_id=stops[0], use_cache=True)
@@ -22,7 +27,8 @@ def generate(
     with placement.autocast(), _only(config, transformer):
         inputs = _inputs(model, [torch.tensor(prompt, device=placement.device) for prompt in prompts])
         # PEFT's own handling of a learned prompt counts the padding as positions.
-        output = (transformer if learned_prompt(model).length else model).generate(**inputs, generation_config=config)
+        generator = transformer if learned_prompt(model).length else model
+        output = generator.generate(**inputs, generation_config=config, synced_gpus=in_lockstep)
     new = output[:, inputs["input_ids"].shape[1] if "input_ids" in inputs else 0 :].tolist()
     return [tokens[: next((n for n, token in enumerate(tokens) if token in stops), None)] for tokens in new]
 

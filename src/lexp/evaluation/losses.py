@@ -1,21 +1,33 @@
 """A model's loss on examples that it is not trained on."""
 
 from collections.abc import Iterable
+from functools import partial
+from itertools import chain, zip_longest
 
 import torch
 
 from lexp.data.micro_batch import MicroBatch
+from lexp.evaluation.team import SOLO, Team
 from lexp.ops.forward import Forward
 from lexp.results.record import HeldOutLosses
 
+Scored = tuple[float, int]
+"""An example's summed loss, and its trained tokens."""
+
+
+def losses_on(forward: Forward, batches: Iterable[MicroBatch], team: Team = SOLO) -> HeldOutLosses:
+    """The model must be in evaluation mode."""
+    return joined([example for batch in batches for example in score(forward, batch, team)], team)
+
 
 @torch.no_grad()
-def losses_on(forward: Forward, batches: Iterable[MicroBatch]) -> HeldOutLosses:
-    """The model must be in evaluation mode."""
-    found = HeldOutLosses(losses=[], tokens=[])
+def score(forward: Forward, batch: MicroBatch, team: Team) -> list[Scored]:
     with forward.active():
-        for batch in batches:
-            per_token = forward.losses(batch).per_token.cpu().double()
-            found.losses += [float(example.sum()) for example in per_token.split(batch.trained)]
-            found.tokens += batch.trained
-    return found
+        per_token = team.run(partial(forward.losses, batch)).per_token.cpu().double()
+    return [(float(example.sum()), len(example)) for example in per_token.split(batch.trained) if len(example)]
+
+
+def joined(own: list[Scored], team: Team) -> HeldOutLosses:
+    """All the replicas' examples, back in the order from which `HeldOutBatches` dealt them."""
+    every = [example for example in chain(*zip_longest(*team.collect(own))) if example]
+    return HeldOutLosses(losses=[loss for loss, _ in every], tokens=[tokens for _, tokens in every])

@@ -1,6 +1,7 @@
 """Find a model's files, on disk or on the hub, so that a worker needs no network."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from lexp.results.folder import CellFolder
@@ -25,6 +26,8 @@ def fetch_model(model: ModelSpec, needs_tokenizer: bool = True) -> ModelFiles:
         raise InputError(f"{error} Only its tokenizer is needed; with model.id=null, bytes are the tokens.") from error
     if files.folder is not None:
         files.tokenizer = _content(_matching(files.folder, _patterns(model)))
+        with suppress(OSError, ValueError, TypeError):  # Transformers will say what is wrong with it.
+            files.config = dict(json.loads((files.folder / "config.json").read_bytes()))
     return files
 
 

@@ -2,27 +2,20 @@
 
 import importlib
 import logging
-import sys
 from typing import Any
 
 import torch
 from transformers import BitsAndBytesConfig
+from transformers.quantizers import AutoHfQuantizer
 
+from lexp.models.imports import as_if_absent
 from lexp.spec.groups import Quantization
 
 
 def import_bitsandbytes() -> None:
     """On some CPUs its import downloads an inference kernel from the hub, unless `kernels` is absent."""
-    if "bitsandbytes" in sys.modules:
-        return
-    kernels = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
+    with as_if_absent("kernels"):
         importlib.import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        if kernels is not None:
-            sys.modules["kernels"] = kernels
 
 
 def quantization_config(quantize: Quantization, products: torch.dtype) -> Any:
@@ -31,6 +24,26 @@ def quantization_config(quantize: Quantization, products: torch.dtype) -> Any:
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=products
     )
+
+
+def with_4bit_layers(skeleton: Any, products: torch.dtype) -> None:
+    """Give a model with no weights the layers that loading it in nf4 would."""
+    import_bitsandbytes()
+    quantizer = AutoHfQuantizer.from_config(quantization_config("nf4", products), pre_quantized=False)
+    quantizer.preprocess_model(skeleton, device_map=None)
+    quantizer.postprocess_model(skeleton)
+    keep_trainable(skeleton)
+
+
+def is_4bit(weight: torch.Tensor) -> bool:
+    return type(weight).__name__ == "Params4bit"
+
+
+def quantised_for(layer: Any, weight: torch.Tensor) -> torch.nn.Parameter:
+    """What such a layer holds in place of `weight`."""
+    values = weight if layer.source_cls is torch.nn.Linear else weight.T
+    packed: torch.nn.Parameter = type(layer.weight)(values, requires_grad=False, **vars(layer.weight)).to(weight.device)
+    return packed
 
 
 def keep_trainable(model: torch.nn.Module) -> None:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lexp.devices.shards import shard_of
 from lexp.models.structure import blocks_to, find_blocks, find_transformer
 from lexp.offload.link import Link
 
@@ -19,8 +20,7 @@ def stored(parameter: Tensor) -> Tensor:
 
 
 def local(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return shard_of(tensor.detach())
 
 
 def is_on_host(parameter: Tensor) -> bool:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from lexp.devices.shards import shard_of
+
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # The fp32 working copies are this long: a CPU's should fit its cache, and a GPU's should outlast a launch.
 _SLICE_ON_CPU, _SLICE_ELSEWHERE = 2**17, 2**23
@@ -47,15 +49,15 @@ class AdamWBf16(Optimizer):
         state = self.state[parameter]
         if not state:
             state.update(step=0, seed=int(torch.randint(2**31, (), generator=self._seeds)))
-            state.update({name: parameter.new_zeros(parameter.shape, dtype=torch.bfloat16) for name in _MOMENTS})
+            state.update({name: torch.zeros_like(parameter, dtype=torch.bfloat16) for name in _MOMENTS})
         state["step"] = step = state["step"] + 1
         # A generator of its own leaves dropout's alone, and needs nothing more in a checkpoint.
         generator = torch.Generator(parameter.device).manual_seed(state["seed"] + step)
         lr, (beta1, beta2) = group["lr"], group["betas"]
 
         size = _SLICE_ON_CPU if parameter.is_cpu else _SLICE_ELSEWHERE
-        rows = max(1, size // max(1, torch.atleast_1d(parameter)[0].numel()))
-        tensors = parameter, parameter.grad, *(state[name] for name in _MOMENTS)
+        tensors = [shard_of(tensor) for tensor in (parameter, parameter.grad, *(state[name] for name in _MOMENTS))]
+        rows = max(1, size // max(1, tensors[0].shape[1:].numel()))
         for weight, gradient, *moments in zip(*(torch.atleast_1d(t).split(rows) for t in tensors), strict=True):
             gradient = gradient.float()
             mean = moments[0].float().lerp_(gradient, 1 - beta1)

@@ -14,7 +14,7 @@ from lexp.offload.activations import HostActivations
 from lexp.offload.link import link_to
 from lexp.offload.weights import move_the_rest, offload_masters, stream_blocks
 from lexp.ops.compiled import compile_blocks
-from lexp.ops.fast_path import fast_forward
+from lexp.ops.fast_path import FastPath, fast_forward
 from lexp.ops.forward import Forward
 from lexp.ops.fp8 import use_fp8
 from lexp.ops.onednn import onednn_is_faster, use_onednn
@@ -53,17 +53,21 @@ def arrange(
     longest: int,
     fixed_shapes: bool = False,
     note: Callable[[str], None] = print,
+    tried: FastPath | None = None,
 ) -> Forward:
-    """The model must be where `levers.loading` says."""
+    """The model must be where `levers.loading` says, or have no weights yet if the fast path was `tried` on another."""
     device, loading = placement.device, levers.loading(placement, trains_base)
     model.train()  # from_pretrained returns evaluation mode, which turns dropout off.
     forward = Forward(model, loading)
-    if levers.fast:
+    if tried is not None:
+        forward = tried.put_on(forward, levers.head_chunk)
+    elif levers.fast:
         forward, fallbacks = fast_forward(forward, longest, levers.head_chunk)
         for fallback in fallbacks:
             note(fallback)
-        if device.type == "cpu" and placement.products == torch.float32 and not levers.compile and onednn_is_faster():
-            use_onednn(model, except_for=find_head(model))
+    in_fp32_on_cpu = device.type == "cpu" and placement.products == torch.float32
+    if levers.fast and in_fp32_on_cpu and not levers.compile and onednn_is_faster():
+        use_onednn(model, except_for=find_head(model))
     if levers.fp8:
         use_fp8(model, emulate=levers.emulated)
 

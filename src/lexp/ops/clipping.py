@@ -16,6 +16,10 @@ def clip_gradients(optimizer: Optimizer, limit: float | None) -> float:
     else:
         gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
     norm = float(get_total_norm(gradients))
-    if limit and limit < norm < math.inf:
-        torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+    scale_down(gradients, norm, limit)
     return norm
+
+
+def scale_down(gradients: list[torch.Tensor], norm: float, limit: float | None) -> None:
+    if gradients and limit and limit < norm < math.inf:
+        torch._foreach_mul_(gradients, limit / (norm + 1e-6))

@@ -1,6 +1,6 @@
 """Try each part of the fast path on the model at hand, and keep those that give the plain result."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -23,6 +23,28 @@ ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size")
 _SCALE_SETTINGS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 _CAP_SETTINGS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+_LEAN_LAYERS = LeanNorm, LeanSwiGlu, FusedLora
+
+
+@dataclass(frozen=True)
+class FastPath:
+    """What the trials found, to be put on a copy of the model that has no weights to try it with."""
+
+    lean: bool
+    rule: LogitRule | None
+    attention: str | None
+
+    @classmethod
+    def of(cls, fast: Forward) -> "FastPath":
+        lean = any(isinstance(module, _LEAN_LAYERS) for module in fast.model.modules())
+        return cls(lean, fast.head.rule if fast.head else None, fast.packed_attention)
+
+    def put_on(self, plain: Forward, head_chunk: int | None) -> Forward:
+        if self.lean:
+            _extend_layers(plain.model)
+        layer: Any = find_head(plain.model)
+        head = ChunkedHead(layer, self.rule, head_chunk, plain.placement.products) if self.rule else None
+        return replace(plain, head=head, packed_attention=self.attention)
 
 
 def fast_forward(plain: Forward, longest: int, head_chunk: int | None = None) -> tuple[Forward, list[str]]:
@@ -76,15 +98,19 @@ class _Trial:
         return candidate
 
 
-def _use_lean_layers(plain: Forward, trial: _Trial) -> None:
-    kinds = LeanNorm, LeanSwiGlu, FusedLora
-    found = [(module, kind) for module in plain.model.modules() for kind in kinds if kind.suits(module)]
+def _extend_layers(model: nn.Module) -> list[nn.Module]:
+    found = [(module, kind) for module in model.modules() for kind in _LEAN_LAYERS if kind.suits(module)]
     for module, kind in found:
         extend(module, kind)
+    return [module for module, _ in found]
+
+
+def _use_lean_layers(plain: Forward, trial: _Trial) -> None:
+    extended = _extend_layers(plain.model)
     try:
         trial.checked(plain)
     except UnsupportedError:
-        for module, _ in found:
+        for module in extended:
             retract(module)
         raise
 

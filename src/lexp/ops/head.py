@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from lexp.devices.shards import shard_of
 from lexp.ops.compiled import is_followed
 
 _TILE_ELEMENTS = 2**19
@@ -54,12 +55,21 @@ class ChunkedHead:
 
     def loss(self, hidden_NH: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor]:
         """The summed cross entropy, and each token's, which carries no gradient."""
-        weight, bias = self.layer.weight, self.layer.bias
+        weight, bias = shard_of(self.layer.weight), self.layer.bias
         with torch.autocast(hidden_NH.device.type, enabled=False):
             losses: tuple[Tensor, Tensor] = _HeadLoss.apply(
                 hidden_NH, weight, bias, targets_N, self, torch.is_grad_enabled()
             )
         return losses
+
+    @property
+    def allows_tiles(self) -> bool:
+        return not self.rule.cap
+
+    def cross_entropy_(self, logits_CV: Tensor, targets_C1: Tensor, training: bool) -> Tensor:
+        """Each row's loss. In training, the logits are overwritten with the loss's gradient."""
+        compiles = self.compiled and training and not is_followed()
+        return (_compiled_cross_entropy() if compiles else _cross_entropy_)(logits_CV, targets_C1, self.rule, training)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -84,12 +94,10 @@ class _HeadLoss(torch.autograd.Function):
         losses_N = hidden_NH.new_empty(len(targets_N), dtype=torch.float32)
 
         is_tiled = hidden_NH.is_cpu and head.products == torch.float32 and grad_weight is grad_bias is None
-        is_tiled = is_tiled and not head.rule.cap
+        is_tiled = is_tiled and head.allows_tiles
         most = head.chunk or (256 if hidden_NH.is_cpu and not is_tiled else 2048)
         # Equal chunks, since a short last one would run its products slowly.
         chunk = math.ceil(len(targets_N) / math.ceil(len(targets_N) / most)) if len(targets_N) else 1
-        compiles = head.compiled and training and not is_followed()
-        cross_entropy_ = _compiled_cross_entropy() if compiles else _cross_entropy_
 
         for start in range(0, len(targets_N), chunk):
             rows = slice(start, start + chunk)
@@ -99,7 +107,7 @@ class _HeadLoss(torch.autograd.Function):
                 losses_N[rows] = _by_tiles(hidden_CH, weight_VH, bias_V, targets_N[rows], head.rule.scale, grad_CH)
                 continue
             grad_CV = linear(hidden_CH, weight_VH, bias_V)
-            losses_N[rows] = cross_entropy_(grad_CV, targets_N[rows, None], head.rule, training)
+            losses_N[rows] = head.cross_entropy_(grad_CV, targets_N[rows, None], training)
             if grad_hidden is not None:
                 grad_hidden[rows] = grad_CV @ weight_VH
             if grad_weight is not None and head.products == torch.float32:
@@ -148,7 +156,6 @@ def _by_tiles(
 
 
 def _cross_entropy_(logits_CV: Tensor, targets_C1: Tensor, rule: LogitRule, training: bool) -> Tensor:
-    """Each row's loss. In training, the logits are overwritten with the loss's gradient."""
     work_CV = rule.apply_(logits_CV.float())
     slope_CV = 1 - (work_CV / rule.cap).square_() if rule.cap and training else None
     losses_C = -torch.log_softmax(work_CV, 1, out=work_CV).gather(1, targets_C1).squeeze(1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from lexp.devices.precision import autocast_dtype
+from lexp.devices.shards import shard_of
 from lexp.ops.extend import Extension
 
 _LINEAR_LAYERS = {"peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit"}
@@ -32,8 +33,8 @@ class FusedLora(Extension):
         outputs_TO = self.base_layer(inputs_TI)
         if outputs_TO._is_view():  # As a quantised layer's is, which cannot be added to in place.
             outputs_TO = outputs_TO.clone()
-        low_TR = linear(self.lora_dropout[name](inputs_TI), self.lora_A[name].weight)
-        outputs_TO.addmm_(low_TR, self.lora_B[name].weight.to(low_TR.dtype).T, alpha=self.scaling[name])
+        low_TR = linear(self.lora_dropout[name](inputs_TI), shard_of(self.lora_A[name].weight))
+        outputs_TO.addmm_(low_TR, shard_of(self.lora_B[name].weight).to(low_TR.dtype).T, alpha=self.scaling[name])
         return outputs_TO.unflatten(0, inputs.shape[:-1])
 
     def _is_plain(self: Any, inputs: Tensor) -> bool:

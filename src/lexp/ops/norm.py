@@ -22,12 +22,13 @@ class LeanNorm(Extension):
         return computes_as(module, LlamaRMSNorm.forward)
 
     def forward(self, hidden: Tensor) -> Any:
-        if torch.compiler.is_compiling() or hidden.dtype != self.weight.dtype:
+        if torch.compiler.is_compiling() or hidden.dtype not in (self.weight.dtype, torch.float32):
             return super().forward(hidden)
+        weight = self.weight.to(hidden.dtype)
         if hidden.is_cuda:  # Only there is torch's own a single kernel.
             with torch.autocast("cuda", enabled=False):
-                return rms_norm(hidden, self.weight.shape, self.weight, self.variance_epsilon)
-        return _RmsNorm.apply(hidden, self.weight, self.variance_epsilon)
+                return rms_norm(hidden, weight.shape, weight, self.variance_epsilon)
+        return _RmsNorm.apply(hidden, weight, self.variance_epsilon)
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -21,7 +21,7 @@ def use_onednn(model: nn.Module, except_for: nn.Module | None = None) -> None:
 
 
 def _suits(layer: nn.Linear) -> bool:
-    return all(p.is_cpu and p.dtype == torch.float32 and not p.requires_grad for p in layer.parameters())
+    return all((p.is_cpu or p.is_meta) and p.dtype == torch.float32 and not p.requires_grad for p in layer.parameters())
 
 
 class FrozenLinear(nn.Linear):

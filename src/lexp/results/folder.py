@@ -68,6 +68,15 @@ class CellFolder:
     def log_file(self) -> Path:
         return self.path / "cell.log"
 
+    def logs(self) -> list[Path]:
+        """The leading rank's, and those of the others."""
+        return sorted(self.path.glob("*.log"))
+
+    @property
+    def slurm_file(self) -> Path:
+        """Names the cell's latest Slurm job."""
+        return self.path / "slurm.json"
+
     @property
     def weights(self) -> Path:
         return self.path / "weights"

@@ -9,6 +9,7 @@ METRICS = (
     "eval_accuracy",
     "forgetting",
     "tokens_per_sec",
+    "tokens_per_sec_per_device",
     "samples_per_sec",
     "step_time_sec",
     "model_tflops",
@@ -26,7 +27,15 @@ METRICS = (
     "total_time_sec",
 )
 
-RATES = ("tokens_per_sec", "samples_per_sec", "step_time_sec", "model_tflops", "hardware_tflops", "mfu")
+RATES = (
+    "tokens_per_sec",
+    "tokens_per_sec_per_device",
+    "samples_per_sec",
+    "step_time_sec",
+    "model_tflops",
+    "hardware_tflops",
+    "mfu",
+)
 
 STEP_PREFIX = "step/"
 """Marks a figure of one optimizer step, such as `step/loss`."""

@@ -27,10 +27,14 @@ class Result(BaseModel):
     notes: list[str] = []
     """What a reader of these figures should know, such as a fallback or a stall."""
     metrics: dict[str, int | float | None] = dict.fromkeys(METRICS)
+    ranks: list[dict[str, int]] = []
+    """Each rank's memory, under a strategy."""
     spec: dict[str, Any] = {}
     environment: dict[str, Any] = {}
     cell: str = ""
     """The cell's identity."""
+    lineage: str = ""
+    """The same, but for the number of devices."""
     uid: str = ""
     """Stays when a cell is retried or resumed, and changes when it is rerun."""
     mlflow_run_id: str | None = None

@@ -64,7 +64,22 @@ class PrecisionSpec(Group):
 
 
 class StrategySpec(Group):
-    pass
+    engine: Literal["auto", "ddp", "fsdp", "deepspeed"] = Field(
+        default="auto", description="What joins the replicas; `auto` is nothing on one device, and `ddp` on more."
+    )
+    stage: Literal[1, 2, 3] | None = Field(default=None, description="DeepSpeed's ZeRO stage.")
+    zero: dict[str, Any] = Field(default={}, description="Changes to DeepSpeed's `zero_optimization` settings.")
+    shard_gradients: bool = Field(
+        default=False, description="FSDP reduces after each micro-batch: less memory, and more traffic."
+    )
+
+    @model_validator(mode="after")
+    def _suits_the_engine(self) -> Self:
+        if (self.engine == "deepspeed") != (self.stage is not None):
+            raise ValueError("has a stage if, and only if, it is DeepSpeed; use strategy=deepspeed_z1, _z2 or _z3")
+        for key in {"stage", "offload_optimizer", "offload_param"} & self.zero.keys():
+            raise ValueError(f"would overrule zero.{key}; use strategy=deepspeed_z1, _z2 or _z3, and memory.offload")
+        return self
 
 
 class HardwareSpec(Group):

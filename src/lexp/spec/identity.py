@@ -10,6 +10,8 @@ from lexp.spec.secrets import redact_settings
 from lexp.spec.user_code import source_file
 
 HOUSEKEEPING = {"name", "label", "output_dir", "objective", "rerun", "timeout", "loggers"} | {
+    "hang_timeout",
+    "side_by_side",
     "checkpoint_every",
     "checkpoint_interval",
     "keep_checkpoints",
@@ -37,6 +39,12 @@ def identity(spec: Spec, inputs: Inputs, device: Device) -> str:
     if spec.model.pretrained:
         settings["model"].pop("architecture", None)
     return digest([redact_settings(settings), inputs.content(), device.label, own_code(spec)])[:12]
+
+
+def lineage(spec: Spec, inputs: Inputs, device: Device) -> str:
+    """Equal for cells that differ only in their number of devices."""
+    alone = spec.model_copy(update={"devices": 1, "nodes": 1})
+    return identity(alone, inputs, device.model_copy(update={"threads": None}))
 
 
 def own_code(spec: Spec) -> dict[str, str]:

@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from lexp.spec.groups import ModelSpec
+
 
 class ModelFiles(BaseModel):
     folder: Path | None = None
@@ -15,6 +17,13 @@ class ModelFiles(BaseModel):
     """A hash of the files that make the tokenizer."""
     has_tokenizer: bool = True
     """False for a model that is built from its architecture to train on token ids."""
+    config: dict[str, Any] = {}
+    """What its config.json states."""
+
+    def settings(self, model: ModelSpec) -> dict[str, Any]:
+        """The model's config as far as it is written down, with no need for Transformers."""
+        changes = model.config if model.pretrained else model.architecture | model.config
+        return (self.config.get("text_config") or {}) | self.config | changes
 
     @property
     def is_local(self) -> bool:

@@ -7,6 +7,9 @@ from pydantic import BaseModel
 
 from lexp.spec.inputs import Inputs
 from lexp.spec.schema import Spec
+from lexp.spec.seat import Seat
+
+GaveUp = Literal["oom", "unsupported", "diverged", "failed", "interrupted"]
 
 
 class Job(BaseModel):
@@ -17,6 +20,32 @@ class Job(BaseModel):
     folder: Path
     peak_tflops: float | None = None
     """Measured once by `prepare`, so that every cell's MFU has the same denominator."""
+    baseline: str | None = None
+    """The cache's key for the untrained model's scores, if the cell needs them."""
+    threads: int | None = None
+    cores: list[int] = []
+    """The CPU cores to stay on, when other cells run beside this one."""
+    rank: int = 0
+    meeting: str = ""
+    """Where the ranks find each other: a file on one node, or `host:port`."""
+
+    @property
+    def seat(self) -> Seat:
+        return Seat(self.rank, self.spec.replicas, self.spec.tp, self.spec.pp)
+
+
+class Report(BaseModel):
+    """What a rank says of itself: each second how it is doing, and at last why it gave up."""
+
+    busy: bool = True
+    """It computed, or waited for a disk, since its last report."""
+    waiting: bool = False
+    """It is inside a call to other ranks."""
+    where: str = ""
+    status: GaveUp | None = None
+    error: str = ""
+    lost_peer: bool = False
+    """It gave up only because another rank had."""
 
 
 class Prepared(BaseModel):

@@ -1,12 +1,32 @@
 """Which combinations of settings can work."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 
+from lexp.spec.inputs import ModelFiles
+from lexp.spec.layouts import why_not_laid_out
+from lexp.spec.machine import Device
 from lexp.spec.schema import Spec
 
 
-def why_unsupported(spec: Spec) -> str | None:
+def why_unsupported(spec: Spec, model: ModelFiles, device: Device) -> str | None:
     """The reason that a resolved spec cannot train, or None if it can."""
+    return _why_not_on_any_layout(spec) or why_not_laid_out(spec, model, device) or _why_not_installed(spec)
+
+
+def _why_not_installed(spec: Spec) -> str | None:
+    for needed, setting, package, extra in (
+        (spec.precision.fp8, "precision=fp8", "torchao", "fp8"),
+        (spec.strategy.engine == "deepspeed", f"strategy={spec.strategy.name}", "deepspeed", "deepspeed"),
+    ):
+        if needed and not find_spec(package):
+            return f"{setting} needs {package}. Install lexp with its {extra} extra: pip install '.[{extra}]'."
+    if spec.pp > 1 and tuple(map(int, version("torch").split(".")[:2])) < (2, 13):
+        return f"Pipelines need torch 2.13 or later, and this is {version('torch')}."
+    return None
+
+
+def _why_not_on_any_layout(spec: Spec) -> str | None:
     if spec.method.trains_base and spec.quantization != "none":
         return (
             f"method={spec.method.name} trains the base weights, and quantize={spec.quantization} "
@@ -18,8 +38,6 @@ def why_unsupported(spec: Spec) -> str | None:
         return f"Apple devices have no paged memory for optimizer={spec.optimizer.name}. Use adamw8bit."
     if spec.precision.fp8 and spec.quantization != "none":
         return f"precision=fp8 needs the base in bf16, not in {spec.quantization}. Use quantize=none."
-    if spec.precision.fp8 and not find_spec("torchao"):
-        return "precision=fp8 needs torchao. Install lexp with its fp8 extra: pip install '.[fp8]'."
     return _why_not_offloaded(spec, set(spec.memory.offload))
 
 

@@ -15,6 +15,15 @@ class Device(BaseModel):
     native_bf16: bool
     native_fp8: bool = False
     threads: int | None = None
+    count: int | None = None
+    """How many of them a node has. None if any number may be asked for."""
+    uuids: list[str] = []
+    nodes: int | None = 1
+    """How many machines like this one can be had. None if a scheduler decides."""
+
+    def shared_by(self, processes: int) -> "Device":
+        """Processes on one CPU divide its threads."""
+        return self.model_copy(update={"threads": self.threads and max(1, self.threads // processes)})
 
     @property
     def label(self) -> str:

@@ -1,7 +1,7 @@
 """Turn what was asked for into the settings in use."""
 
 from lexp.spec.errors import InputError
-from lexp.spec.groups import LoraSpec
+from lexp.spec.groups import LoraSpec, StrategySpec
 from lexp.spec.inputs import Adapter
 from lexp.spec.machine import Device, choose_precision, describe_hardware
 from lexp.spec.schema import Spec
@@ -13,14 +13,27 @@ def resolve(asked: Spec, device: Device, adapter: Adapter | None = None) -> Spec
         update={
             "hardware": describe_hardware(asked.hardware, device),
             "precision": choose_precision(asked.precision, device),
+            "strategy": _strategy_of(asked),
             "lora": _lora_of(adapter, asked.lora) if asked.method.uses_lora else LoraSpec(),
             "lr": asked.lr or asked.method.rates[asked.optimizer.family],
             "cuda_graphs": asked.cuda_graphs or not asked.compile,
             "quantize": asked.quantization,
             "epochs": None if asked.steps else asked.epochs or 1.0,
-            "global_batch": max(asked.global_batch, asked.batch),
+            "global_batch": max(asked.global_batch, asked.batch * asked.replicas),
             "callbacks": {name: plugin for name, plugin in asked.callbacks.items() if plugin},
             "loggers": {name: plugin for name, plugin in asked.loggers.items() if plugin},
+        }
+    )
+
+
+def _strategy_of(asked: Spec) -> StrategySpec:
+    strategy = asked.strategy
+    if strategy.engine == "auto" and asked.ranks > 1:
+        return StrategySpec(name="ddp", engine="ddp")
+    return strategy.model_copy(
+        update={
+            "zero": strategy.zero if strategy.engine == "deepspeed" else {},
+            "shard_gradients": strategy.shard_gradients and strategy.engine == "fsdp",
         }
     )
 
@@ -43,4 +56,9 @@ def _lora_of(adapter: Adapter | None, asked: LoraSpec) -> LoraSpec:
 
 
 def ignores(spec: Spec, key: str) -> bool:
-    return key.startswith("lora.") and not spec.method.uses_lora
+    unused = {
+        "lora.": not spec.method.uses_lora,
+        "strategy.zero": spec.strategy.engine != "deepspeed",
+        "strategy.shard_gradients": spec.strategy.engine != "fsdp",
+    }
+    return any(key.startswith(prefix) for prefix in unused if unused[prefix])

@@ -52,8 +52,14 @@ class Spec(Section):
     lora: LoraSpec = LoraSpec()
     generation: GenerationSpec = GenerationSpec()
 
-    batch: Count = Field(default=4, description="Examples per micro-batch. It changes only speed and memory.")
-    global_batch: Count = Field(default=4, description="Examples per optimizer step; at least `batch`.")
+    batch: Count = Field(
+        default=4, description="Examples per micro-batch on a device. It changes only speed and memory."
+    )
+    global_batch: Count = Field(default=4, description="Examples per optimizer step; at least `batch` × replicas.")
+    devices: Count = Field(default=1, description="Devices on each node. On a CPU, processes.")
+    nodes: Count = Field(default=1, description="Machines, under Slurm or torchrun.")
+    tp: Count = Field(default=1, description="Devices that split each layer: tensor parallel.")
+    pp: Count = Field(default=1, description="Pipeline stages.")
     steps: Count | None = Field(default=None, description="Length of training in optimizer steps.")
     epochs: Positive | None = Field(default=None, description="Length in epochs; one unless either is given.")
     lr: Positive | None = Field(default=None, description="Peak learning rate; the method's own if unset.")
@@ -86,6 +92,10 @@ class Spec(Section):
 
     memory_limit: Bytes | None = Field(default=None, description="Caps `memory_reserved_max_bytes`.")
     timeout: Seconds | None = Field(default=None, description="Longest time for a cell, such as `30m`.")
+    hang_timeout: Seconds | None = Field(
+        default=20, description="Ranks that stand still for this long have hung; null waits on."
+    )
+    side_by_side: Count = Field(default=1, description="Single-device cells at once, each on a free device.")
     checkpoint_every: Count | None = Field(default=None, description="Steps between resumable checkpoints.")
     checkpoint_interval: Seconds | None = Field(default=600, description="Time between them; null for no timer.")
     keep_checkpoints: bool = Field(default=False, description="Keep the last one, for `continue_from`.")
@@ -113,6 +123,20 @@ class Spec(Section):
     @property
     def learning_rate(self) -> float:
         return (self.lr or self.method.rates[self.optimizer.family]) * self.lr_scale
+
+    @property
+    def ranks(self) -> int:
+        return self.devices * self.nodes
+
+    @property
+    def replicas(self) -> int:
+        """The data-parallel size."""
+        return max(1, self.ranks // (self.tp * self.pp))
+
+    @property
+    def splits_model(self) -> bool:
+        """Whether each device holds only a part of the weights."""
+        return self.tp * self.pp > 1 or self.strategy.engine == "fsdp" or self.strategy.stage == 3
 
     @property
     def generates(self) -> bool:

@@ -6,6 +6,7 @@ from filelock import Timeout
 
 from lexp.results.folder import find_cells
 from lexp.sweep.cell import cell_lock
+from lexp.sweep.queue import is_queued
 from lexp.sweep.supervise import scrub
 from lexp.tracking.forwarder import Forwarder
 
@@ -15,12 +16,12 @@ def deliver_backlog(path: Path, forwarder: Forwarder, *, check_all: bool = False
     delivered = 0
     for folder in find_cells(path):
         record = folder.record()
-        if record is None or not record.uid or (record.mlflow_run_id and not check_all):
+        if record is None or not record.uid or (record.mlflow_run_id and not check_all) or is_queued(folder):
             continue
         try:
             with cell_lock(folder.path.parent, record.cell).acquire(blocking=False):
                 if folder.result() is None and (draft := folder.record()):
-                    scrub(folder.log_file, [])
+                    scrub(folder, [])
                     folder.finish(draft, "interrupted", "The sweep was killed.")
                 delivered += forwarder.deliver(folder, record.spec["name"])
         except Timeout:  # Another sweep is running it, and will deliver it.

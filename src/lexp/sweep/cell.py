@@ -5,22 +5,29 @@ import time
 import uuid
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import BaseFileLock, FileLock
 
 from lexp.results.folder import CellFolder
 from lexp.results.record import Result
-from lexp.spec.identity import HOUSEKEEPING, identity
+from lexp.spec.digest import digest
+from lexp.spec.identity import HOUSEKEEPING, identity, lineage, own_code
 from lexp.spec.inputs import Inputs
-from lexp.spec.machine import Machine, choose_device
+from lexp.spec.job import Job
+from lexp.spec.legality import why_unsupported
+from lexp.spec.machine import Device
 from lexp.spec.resolve import ignores, resolve
 from lexp.spec.schema import Request
 from lexp.spec.secrets import redact_override, redact_settings
 from lexp.sweep.continuation import check_continuation
 
+HANDED_OVER = "Steps 1 to"
+"""Opens the note on a checkpoint that came from another cell."""
+
 _LONGEST_NAME = 100
 _LEFT_ON_REQUEST = ("save_weights", "keep_checkpoints", "profile")
+_DECIDE_THE_BASELINE = {"model", "data", "seq_len", "precision", "quantize", "scorer"}
 
 
 def cell_lock(output_dir: Path, cell: str) -> BaseFileLock:
@@ -30,14 +37,16 @@ def cell_lock(output_dir: Path, cell: str) -> BaseFileLock:
 
 
 class Cell:
-    def __init__(self, request: Request, inputs: Inputs, machine: Machine) -> None:
+    def __init__(self, request: Request, inputs: Inputs, device: Device, versions: dict[str, str]) -> None:
         self.asked = request.spec
         self.inputs = inputs
-        self.versions = machine.versions
-        self.device = choose_device(request.spec.hardware, machine)
+        self.versions = versions
+        self.device = device
         self.spec = resolve(request.spec, self.device, inputs.adapter)
         check_continuation(self.spec, inputs)
         self.identity = identity(self.spec, inputs, self.device)
+        self.lineage = lineage(self.spec, inputs, self.device)
+        self.why_unsupported = why_unsupported(self.spec, inputs.model, device)
         self.output_dir = Path(self.spec.output_dir).expanduser().absolute()
         self.overrides = [
             redact_override(override) for override in request.overrides if not ignores(self.spec, override)
@@ -72,7 +81,7 @@ class Cell:
             return []
         return [
             f"global_batch was raised from {self.asked.global_batch} to {self.spec.global_batch} to hold one "
-            "batch, so this cell's loss is not comparable."
+            f"batch{' on each replica' * (self.spec.replicas > 1)}, so this cell's loss is not comparable."
         ]
 
     def draft(self, earlier: Result | None) -> Result:
@@ -89,12 +98,35 @@ class Cell:
                 **self.raised_batch(),
             },
             cell=self.identity,
+            lineage=self.lineage,
             uid=earlier.uid if earlier else uuid.uuid4().hex,
             started_at=earlier.started_at if earlier else time.time(),
         )
         if earlier and any(self.folder().checkpoints.glob("*")):
             draft.measure({"total_time_sec": earlier.metrics["total_time_sec"]})
+            draft.notes += [note for note in earlier.notes if note.startswith(HANDED_OVER)]
         return draft
+
+    def job(self, task: Literal["prepare", "train"], folder: Path, peak_tflops: float | None) -> Job:
+        return Job(
+            task=task,
+            spec=self.spec,
+            inputs=self.inputs,
+            folder=folder,
+            peak_tflops=peak_tflops,
+            baseline=self._baseline_key(),
+            threads=self.device.threads,
+        )
+
+    def _baseline_key(self) -> str | None:
+        spec = self.spec
+        if not (spec.generates or spec.data.forgetting_path):
+            return None
+        drawn_by = None if spec.model.pretrained else spec.seed
+        settings = [spec.model_dump(include=_DECIDE_THE_BASELINE), spec.generation.max_new_tokens, drawn_by]
+        return digest(
+            [settings, own_code(spec).get(spec.scorer), self.inputs.content(), self.device.name, self.versions]
+        )
 
     def recorded_spec(self) -> dict[str, Any]:
         recorded: dict[str, Any] = redact_settings(self.spec.model_dump(mode="json"))

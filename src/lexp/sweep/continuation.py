@@ -1,6 +1,7 @@
 """Find the checkpoint that `continue_from` names, and see that it suits the new settings."""
 
 from pathlib import Path
+from typing import Any
 
 from lexp.results import lines
 from lexp.results.folder import CellFolder
@@ -40,8 +41,17 @@ def check_continuation(spec: Spec, inputs: Inputs) -> None:
     for key in sorted(then.keys() | now.keys()):
         if key.startswith(fixed) and then.get(key) != now.get(key):
             raise InputError(f"continue_from was trained with {key}={then.get(key)}, not {now.get(key)}. Set that.")
+    if (before := _optimizer_form(then)) != _optimizer_form(now):
+        raise InputError(f"continue_from keeps its optimizer's state {before}. Set strategy, tp and pp to match.")
     if result.environment.get("model_revision") != inputs.model.revision:
         raise InputError(f"continue_from was trained on another model, {then.get('model.id') or then['model']}.")
+
+
+def _optimizer_form(settings: dict[str, Any]) -> str:
+    if settings["strategy.engine"] == "deepspeed":
+        return f"as ZeRO-{settings['strategy.stage']} divides it over {settings['devices'] * settings['nodes']} devices"
+    is_split = settings["strategy.engine"] == "fsdp" or settings["tp"] * settings["pp"] > 1
+    return "for fsdp, tp or pp, on any number of devices" if is_split else "for one device or ddp"
 
 
 def _folder(where: str) -> CellFolder:

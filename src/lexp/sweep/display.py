@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
 from lexp.report.labels import distinguishing, label, typed_settings
@@ -36,12 +36,11 @@ class Display:
             disable=not console.is_terminal,
         )
         self._sweep_bar = self._bars.add_task("", total=None, detail="", visible=False)
-        self._cell_bar = self._bars.add_task("", total=None, detail="", visible=False)
         self._labels: dict[object, str] = {}
         self._said: set[str] = set()
         self._ended = 0
         self._durations: list[float] = []
-        self._running: tuple[Cell, CellWatch] | None = None
+        self._running: dict[Cell, tuple[CellWatch, TaskID]] = {}
         self._last_line = 0.0
 
     def __enter__(self) -> Self:
@@ -71,6 +70,8 @@ class Display:
                 self.say(f"hardware=auto chose {spec.hardware.name}: {cell.device.label}.")
             if asked.precision.dtype == "auto":
                 self.say(f"precision=auto chose {spec.precision.name}: {why_precision(cell.device)}.")
+            if asked.strategy.engine != spec.strategy.engine:
+                self.say(f"strategy=auto chose {spec.strategy.name} for more than one device.")
 
     def prepared(self, cell: Cell, prepared: Prepared) -> None:
         model, data = cell.spec.model, cell.spec.data
@@ -93,43 +94,47 @@ class Display:
     def held_elsewhere(self, cell: Cell) -> None:
         self.say(f"{self._heading(cell)}: another sweep is running it; waiting for its result.")
 
-    def started(self, cell: Cell, folder: CellFolder) -> None:
+    def starting(self, cell: Cell, folder: CellFolder) -> None:
         if any(folder.checkpoints.glob("step-*")):
             self.say(f"{self._heading(cell)}: resuming from its checkpoint")
-        self._running, self._last_line = (cell, CellWatch(folder)), time.monotonic()
-        self.refresh()
+        self._last_line = time.monotonic()
+
+    def follow(self, cell: Cell, folder: CellFolder) -> None:
+        if cell not in self._running:
+            self._running[cell] = CellWatch(folder), self._bars.add_task(self._label(cell), total=1, detail="")
 
     def refresh(self) -> None:
-        assert self._running is not None
-        cell, watch = self._running
-        watch.look()
-        latest, cells = watch.latest, max(len(self._labels), self._ended + 1)
-        doing = f"step {latest['step']}/{watch.steps}" if watch.phase == "training" else watch.phase
-        if latest.get("loss") is not None:
-            doing += f", loss {latest['loss']:.3f}"
-        doing += _time_left(watch.seconds_left, "")
-        sweep_left = sweep_seconds_left(watch, self._durations, cells - self._ended - 1)
-        share = latest["step"] / watch.steps if watch.steps else 0
+        if not self._running:
+            return
+        watches, cells = [watch for watch, _ in self._running.values()], max(len(self._labels), self._ended + 1)
+        for watch in watches:
+            watch.look()
+        after = max(0, cells - self._ended - len(watches)) / len(watches)
+        sweep_left = sweep_seconds_left(watches[-1], self._durations, after)
         self._bars.update(
             self._sweep_bar,
             description="Sweep",
             total=cells,
-            completed=self._ended + share,
+            completed=self._ended + sum(watch.share for watch in watches),
             detail=f"cell {self._ended + 1}/{cells}{_time_left(sweep_left, '')}",
             visible=cells > 1,
         )
-        self._bars.update(
-            self._cell_bar, description=self._label(cell), total=1, completed=share, detail=doing, visible=True
-        )
+        says = not self._console.is_terminal and time.monotonic() - self._last_line >= _PLAIN_LINE_EVERY_SEC
+        for cell, (watch, bar) in self._running.items():
+            self._bars.update(bar, completed=watch.share, detail=_doing(watch))
+            if says:
+                self._last_line = time.monotonic()
+                self.say(
+                    f"{self._heading(cell)}: {_doing(watch)}{_time_left(sweep_left, ' in all') if cells > 1 else ''}"
+                )
         self._bars.refresh()
-        if not self._console.is_terminal and time.monotonic() - self._last_line >= _PLAIN_LINE_EVERY_SEC:
-            self._last_line = time.monotonic()
-            self.say(f"{self._heading(cell)}: {doing}{_time_left(sweep_left, ' in all') if cells > 1 else ''}")
 
     def ended(self, cell: Cell, result: Result, skipped: bool) -> None:
-        seconds = self._running[1].elapsed if self._running else 0.0
-        self._running = None
-        self._bars.update(self._cell_bar, visible=False)
+        at_once, seconds = max(1, len(self._running)), result.metrics["total_time_sec"] or 0.0
+        if cell in self._running:
+            watch, bar = self._running.pop(cell)
+            self._bars.remove_task(bar)
+            seconds = watch.elapsed
         if skipped:
             self.say(f"{self._heading(cell)}: skipped, already done{_other_versions(result, cell)}")
         elif result.status == "ok":
@@ -140,7 +145,7 @@ class Display:
                 f"{self._heading(cell)}: ok in {show_duration(seconds)}, held-out loss {loss:.4f}"
                 + ("" if (right := result.metrics["accuracy"]) is None else f", accuracy {right:.1%}")
                 + (f", {show_figure(speed)} tokens/s" if speed else "")
-                + (_time_left(to_come * fmean(self._durations), " in all") if to_come > 0 else "")
+                + (_time_left(to_come * fmean(self._durations) / at_once, " in all") if to_come > 0 else "")
             )
         else:
             self.say(f"{self._heading(cell)}: {result.status}. {result.error}", "red")
@@ -151,6 +156,14 @@ class Display:
 
     def _heading(self, cell: Cell) -> str:
         return f"[{self._ended + 1}/{max(len(self._labels), self._ended + 1)}] {self._label(cell)}"
+
+
+def _doing(watch: CellWatch) -> str:
+    latest = watch.latest
+    doing = f"step {latest['step']}/{watch.steps}" if watch.phase == "training" else watch.phase
+    if latest.get("loss") is not None:
+        doing += f", loss {latest['loss']:.3f}"
+    return doing + _time_left(watch.seconds_left, "")
 
 
 def _time_left(seconds: float | None, of: str) -> str:

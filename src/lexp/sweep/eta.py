@@ -30,6 +30,10 @@ class CellWatch:
         return self._recent[-1] if self._recent else {"step": 0}
 
     @property
+    def share(self) -> float:
+        return float(self.latest["step"] / self.steps) if self.steps else 0.0
+
+    @property
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
@@ -39,7 +43,7 @@ class CellWatch:
         return fmean(times) * (self.steps - self.latest["step"]) if times and self.steps else None
 
 
-def sweep_seconds_left(watch: CellWatch, durations: list[float], cells_after: int) -> float | None:
+def sweep_seconds_left(watch: CellWatch, durations: list[float], cells_after: float) -> float | None:
     """Cells to come are taken to last as long as those before them, or as the running one."""
     left = watch.seconds_left
     if not durations:

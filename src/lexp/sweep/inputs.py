@@ -9,11 +9,11 @@ from lexp.models.fetch import fetch_adapter, fetch_model
 from lexp.spec.digest import digest
 from lexp.spec.errors import InputError
 from lexp.spec.inputs import DataFiles, Inputs, ModelFiles
-from lexp.spec.job import Job, Prepared
+from lexp.spec.job import Prepared
 from lexp.spec.schema import Spec
 from lexp.sweep.cell import Cell
 from lexp.sweep.continuation import find_continued
-from lexp.sweep.supervise import last_words
+from lexp.sweep.supervise import Supervision
 from lexp.sweep.workers import Workers
 
 _CHECKED_BY_PREPARE = {
@@ -61,20 +61,20 @@ class Preparer:
         spec = cell.spec
         method = [spec.method.target, spec.method.args, spec.lora]
         length = [spec.continue_from, spec.steps, spec.epochs, spec.global_batch] if spec.continue_from else None
-        key = digest([spec.model_dump(include=_CHECKED_BY_PREPARE), method, length])
+        key = digest([spec.model_dump(include=_CHECKED_BY_PREPARE), method, length, cell.device.threads])
         if key not in self._prepared:
-            rated = digest([spec.hardware, spec.precision.dtype])
+            rated = digest([spec.hardware, spec.precision.dtype, cell.device.threads])
             self._prepared[key] = self._run(cell, self._peaks.get(rated))
             self._peaks[rated] = self._prepared[key].peak_tflops
         return self._prepared[key]
 
     def _run(self, cell: Cell, known_peak: float | None) -> Prepared:
         with tempfile.TemporaryDirectory() as scratch:
-            folder, log = Path(scratch), Path(scratch) / "log"
-            job = Job(task="prepare", spec=cell.spec, inputs=cell.inputs, folder=folder, peak_tflops=known_peak)
-            self._workers.start(job, log)
-            if self._workers.wait(timeout=None) != 0:
-                raise InputError(f"The model and data could not be prepared. {last_words(log)}")
+            folder = Path(scratch)
+            job = cell.job("prepare", folder, known_peak)
+            patient = job.model_copy(update={"spec": job.spec.model_copy(update={"timeout": None})})
+            if failure := Supervision(patient, self._workers).finish():
+                raise InputError(f"The model and data could not be prepared. {failure[1]}")
             prepared = Prepared.model_validate_json(Prepared.file_in(folder).read_bytes())
         if prepared.error:
             raise InputError(prepared.error)

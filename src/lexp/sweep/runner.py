@@ -1,6 +1,7 @@
-"""Run a sweep's cells one after another."""
+"""Run a sweep's cells, as many at a time as their site has room for."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import Self
@@ -13,16 +14,16 @@ from lexp.results.folder import CellFolder
 from lexp.results.record import Progress, Result
 from lexp.spec.errors import InputError
 from lexp.spec.identity import own_code
-from lexp.spec.job import Job
-from lexp.spec.legality import why_unsupported
 from lexp.spec.schema import Request
 from lexp.sweep.backlog import deliver_backlog
-from lexp.sweep.baseline import BaselineError, provide_baseline
 from lexp.sweep.cell import Cell, cell_lock
 from lexp.sweep.disk import disk_warnings
 from lexp.sweep.display import Display
+from lexp.sweep.handover import take_over_checkpoint
 from lexp.sweep.inputs import InputFinder, Preparer
-from lexp.sweep.supervise import supervise
+from lexp.sweep.queue import is_queued
+from lexp.sweep.site import Site
+from lexp.sweep.supervise import Attempt, stop_in_order
 from lexp.sweep.workers import Workers
 from lexp.tracking.forwarder import Forwarder
 
@@ -34,20 +35,32 @@ class Outcome:
     result: Result
 
 
+@dataclass(frozen=True)
+class _Running:
+    folder: CellFolder
+    draft: Result
+    attempt: Attempt
+    claim: ExitStack
+
+
 class Sweep:
-    """`plan` finds every mistake that it can before anything trains; `run` then takes a cell at a time."""
+    """`plan` finds every mistake that it can before anything trains; `run` and `run_all` then train."""
 
     def __init__(self, workers: Workers, display: Display) -> None:
         self.forwarder = Forwarder()
-        self._workers, self._display = workers, display
+        self.workers, self.display = workers, display
+        self.site = Site(workers, display)
+        """Another may take its place, before `plan`."""
         self._finder, self._preparer = InputFinder(), Preparer(workers)
         self._cells: dict[object, Cell] = {}
         self._outcomes: dict[object, Outcome] = {}
+        self._running: dict[Cell, _Running] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.site.close()
         self.forwarder.close()
 
     @property
@@ -60,8 +73,8 @@ class Sweep:
         for request in requests:
             own_code(request.spec)
             self._finder.data(request.spec)
-        self._workers.warm_up()
-        self._display.waiting("Finding the model and the hardware")
+        self.workers.warm_up()
+        self.display.waiting("Finding the model and the hardware")
         for request in requests:
             self._finder.inputs(request.spec)
         self.forwarder.connect()
@@ -71,13 +84,13 @@ class Sweep:
         finished = [self._cells[key] for key in first if self._cells[key].finished_result()]
         pending = {position: self._cells[key] for key, position in first.items() if self._cells[key] not in finished}
 
-        self._display.begin(list(self._cells.values()))
-        self._display.waiting("Loading the libraries and preparing the data")
+        self.display.begin(list(self._cells.values()))
+        self.display.waiting("Loading the libraries and preparing the data")
         prepared = []
         for cell in pending.values():
-            if not why_unsupported(cell.spec):
+            if not cell.why_unsupported:
                 prepared.append((cell, self._preparer.prepare(cell)))
-                self._display.prepared(*prepared[-1])
+                self.display.prepared(*prepared[-1])
         for output_dir in {cell.output_dir for cell in self._cells.values()}:
             try:
                 (output_dir / ".locks").mkdir(parents=True, exist_ok=True)
@@ -85,46 +98,113 @@ class Sweep:
                 raise InputError(f"output_dir={output_dir} cannot be written: {error.strerror}.") from error
             deliver_backlog(output_dir, self.forwarder)
         for warning in disk_warnings(prepared):
-            self._display.warn(warning)
-        for cell in finished:
-            self._run(cell)
+            self.display.warn(warning)
+        self._run(finished)
         return list(pending)
 
     def run(self, request: Request) -> Result:
-        cell = self._cell(request)
-        if cell.key not in self._outcomes:
-            self._run(cell)
-        return self._outcomes[cell.key].result
+        self.run_all([request])
+        return self._outcomes[self._cell(request).key].result
+
+    def run_all(self, requests: Sequence[Request]) -> None:
+        self._run([cell for cell in dict.fromkeys(map(self._cell, requests)) if cell.key not in self._outcomes])
 
     def _cell(self, request: Request) -> Cell:
-        cell = Cell(request, self._finder.inputs(request.spec), self._workers.machine)
+        spec = request.spec
+        cell = Cell(request, self._finder.inputs(spec), self.site.device_for(spec), self.workers.machine.versions)
         return self._cells.setdefault(cell.key, cell)
 
-    def _run(self, cell: Cell) -> None:
-        lock = cell_lock(cell.output_dir, cell.identity)
+    def _run(self, cells: Sequence[Cell]) -> None:
+        waiting = list(cells)
         try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            self._display.held_elsewhere(cell)
-            lock.acquire(poll_interval=0.5)
-        try:
-            skipped = cell.finished_result() is not None
-            folder = cell.folder() if skipped else self._open_folder(cell)
-            try:
-                if not skipped:
-                    self._train(cell, folder)
-            finally:
-                if (result := folder.result()) is not None:
-                    if result.status in ("ok", "diverged"):
-                        folder.drop_checkpoints()
-                    self.forwarder.deliver(folder, cell.spec.name)
-                if (result := folder.result()) is not None:
-                    self._outcomes[cell.key] = Outcome(cell, folder, result)
-                    self._display.ended(cell, result, skipped)
+            while waiting or self._running:
+                for cell in list(waiting):
+                    if self._begin(cell):
+                        waiting.remove(cell)
+                    elif self.site.in_order:
+                        break
+                if waiting or self._running:
+                    self.site.wait()
+                    self._look()
+        except KeyboardInterrupt:
+            if self._running:
+                with suppress(OSError):  # A hang-up leaves no terminal to write to.
+                    self.display.stopping()
+                stop_in_order([running.attempt for running in self._running.values()], self.site.wait)
+            raise
         finally:
-            lock.release()
+            with ExitStack() as each_in_turn:
+                for cell in self._running:
+                    each_in_turn.callback(self._conclude, cell)
 
-    def _open_folder(self, cell: Cell) -> CellFolder:
+    def _begin(self, cell: Cell) -> bool:
+        """Whether the cell has been started or settled. If not, it must wait."""
+        trains = not cell.why_unsupported and cell.finished_result() is None
+        with ExitStack() as claim:
+            if trains and not self.site.reserve(cell):
+                return False
+            claim.callback(self.site.release, cell)
+            try:
+                claim.enter_context(cell_lock(cell.output_dir, cell.identity).acquire(blocking=False))
+                is_free = not is_queued(cell.folder())
+            except Timeout:
+                is_free = False
+            if not is_free:
+                self.display.held_elsewhere(cell)
+                return False
+            if cell.finished_result() is not None:
+                self._settle(cell, cell.folder(), skipped=True)
+            elif cell.why_unsupported:
+                folder, draft = self._open_folder(cell)
+                folder.finish(draft, "unsupported", cell.why_unsupported)
+                self._settle(cell, folder, skipped=False)
+            elif not trains:  # Its result has just gone.
+                return False
+            else:
+                self._start(cell, claim)
+        return True
+
+    def _start(self, cell: Cell, claim: ExitStack) -> None:
+        peak = self._preparer.prepare(cell).peak_tflops
+        folder, draft = self._open_folder(cell)
+        try:
+            if self.site.in_order:
+                self.forwarder.open(folder, cell.spec.name)
+            self.display.starting(cell, folder)
+            attempt = self.site.start(cell, cell.job("train", folder.path, peak))
+        except KeyboardInterrupt:
+            folder.finish(draft, "interrupted", "The sweep was interrupted.")
+            self._settle(cell, folder, skipped=False)
+            raise
+        self._running[cell] = _Running(folder, draft, attempt, claim.pop_all())
+
+    def _look(self) -> None:
+        for cell, running in list(self._running.items()):
+            if running.attempt.is_over():
+                self._conclude(cell)
+            elif running.attempt.has_started:
+                self.display.follow(cell, running.folder)
+                self.forwarder.forward(running.folder, cell.spec.name)
+        self.display.refresh()
+
+    def _conclude(self, cell: Cell) -> None:
+        running = self._running.pop(cell)
+        with running.claim:
+            try:
+                running.attempt.conclude(running.draft)
+            finally:
+                self._settle(cell, running.folder, skipped=False)
+
+    def _settle(self, cell: Cell, folder: CellFolder, skipped: bool) -> None:
+        if (result := folder.result()) is not None:
+            if result.status in ("ok", "diverged"):
+                folder.drop_checkpoints()
+            self.forwarder.deliver(folder, cell.spec.name)
+        if (result := folder.result()) is not None:
+            self._outcomes[cell.key] = Outcome(cell, folder, result)
+            self.display.ended(cell, result, skipped)
+
+    def _open_folder(self, cell: Cell) -> tuple[CellFolder, Result]:
         folder = cell.folder()
         earlier = folder.record()
         if earlier is not None and earlier.status == "ok":
@@ -134,27 +214,10 @@ class Sweep:
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.reserve_space()
         atomic.write_text(folder.config_file, yaml.safe_dump(cell.recorded_spec(), sort_keys=False))
-        folder.write_progress(Progress(draft=cell.draft(earlier)))
+        draft = cell.draft(earlier)
+        in_this_sweep = {other.identity for other in self._cells.values()}
+        if not cell.why_unsupported and (note := take_over_checkpoint(cell, folder, in_this_sweep)):
+            draft.note(note)
+        folder.write_progress(Progress(draft=draft))
         folder.result_file.unlink(missing_ok=True)
-        return folder
-
-    def _train(self, cell: Cell, folder: CellFolder) -> None:
-        draft = folder.record()
-        assert draft is not None
-        if reason := why_unsupported(cell.spec):
-            folder.finish(draft, "unsupported", reason)
-            return
-        try:
-            provide_baseline(cell, folder, self._workers, self._display.scoring_untrained)
-        except BaselineError as error:
-            self._display.warn(f"The untrained model could not be scored, so there is no baseline. {error}")
-        peak = self._preparer.prepare(cell).peak_tflops
-        job = Job(task="train", spec=cell.spec, inputs=cell.inputs, folder=folder.path, peak_tflops=peak)
-
-        def on_poll() -> None:
-            self._display.refresh()
-            self.forwarder.forward(folder, cell.spec.name)
-
-        self.forwarder.open(folder, cell.spec.name)
-        self._display.started(cell, folder)
-        supervise(job, draft, self._workers, on_poll, self._display.stopping)
+        return folder, draft

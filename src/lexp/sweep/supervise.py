@@ -1,105 +1,147 @@
-"""Watch a cell's worker to its end, and write its result if the worker could not."""
+"""Watch a job to its end: its timeout, a hang, an orderly stop, and the result that its workers could not write."""
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
+from typing import Protocol
 
 from lexp.results import atomic, lines
 from lexp.results.folder import CellFolder
-from lexp.results.record import Result, Status
+from lexp.results.record import Result
 from lexp.results.units import show_duration
 from lexp.spec.job import Job
 from lexp.spec.secrets import redact, secrets_in
+from lexp.sweep.crew import Crew, Verdict
 from lexp.sweep.workers import Workers
 
-_POLL_SEC = 0.5
-# How long a worker has to finish its step and stop in order.
+# How long the workers have to finish their step and stop in order.
 _INTERRUPT_GRACE_SEC = 20
 _TIMEOUT_GRACE_SEC = 3
-_LONGEST_SAVE_SEC = 1800
+_AFTER_SAVE_SEC, _LONGEST_SAVE_SEC = 2, 1800
+# Ranks that compute may be compiling, or running a callback, so they get this many times as long.
+_PATIENCE_WHILE_BUSY = 30
 
 
-def supervise(
-    job: Job, draft: Result, workers: Workers, on_poll: Callable[[], None], on_interrupt: Callable[[], None]
-) -> None:
-    """Leaves a result in the job's folder, also when it passes on a KeyboardInterrupt."""
-    folder, timeout = CellFolder(job.folder), job.spec.timeout
-    oom_kills, exit_status = _oom_kills(), None
-    verdict: tuple[Status, str] | None = None
-    try:
-        workers.start(job, folder.log_file)
-        started = time.monotonic()
-        while (exit_status := workers.wait(_POLL_SEC)) is None:
-            if timeout and time.monotonic() - started > timeout:
-                verdict = "timeout", f"Still {_phase(folder)} at the timeout of {show_duration(timeout)}."
-                _stop(workers, folder, _TIMEOUT_GRACE_SEC)
-                break
-            on_poll()
-    except KeyboardInterrupt:
-        verdict = "interrupted", "The sweep was interrupted."
-        with suppress(OSError):  # A hang-up leaves no terminal to write to.
-            on_interrupt()
-        _stop(workers, folder, _INTERRUPT_GRACE_SEC)
-        raise
-    finally:
-        scrub(folder.log_file, secrets_in(job.spec.model_dump()))
-        result = folder.result()
-        if result is None or (verdict and result.status == "interrupted"):
-            verdict = verdict or _explain_exit(exit_status, folder, _oom_kills() > oom_kills)
-            folder.finish(folder.record() or draft, *verdict)
+class Attempt(Protocol):
+    """A cell in progress, here or elsewhere."""
+
+    @property
+    def has_started(self) -> bool: ...
+
+    def is_over(self) -> bool: ...
+
+    def interrupt(self) -> None:
+        """Ask it to stop, with a checkpoint."""
+
+    def conclude(self, draft: Result) -> None:
+        """End whatever is left of it, and leave a result in its folder."""
 
 
-def _stop(workers: Workers, folder: CellFolder, grace: float) -> None:
-    """Wait for the step in progress and then for its checkpoint. A second Ctrl-C cuts the wait short."""
-    workers.send(signal.SIGTERM)
-    try:
-        grace += 2 * max((step.get("step_time_sec") or 0 for step in lines.read(folder.steps_file)[-5:]), default=0)
-        deadline = time.monotonic() + _LONGEST_SAVE_SEC
-        while workers.wait(grace) is None and _phase(folder).startswith("saving") and time.monotonic() < deadline:
-            grace = _POLL_SEC
-    finally:
-        workers.send(signal.SIGKILL)
-        workers.wait(timeout=None)
+def stop_in_order(attempts: Sequence[Attempt], wait: Callable[[], None]) -> None:
+    """A second Ctrl-C cuts the wait short."""
+    for attempt in attempts:
+        attempt.interrupt()
+    while [attempt for attempt in attempts if not attempt.is_over()]:
+        wait()
 
 
-def _phase(folder: CellFolder) -> str:
-    progress = folder.progress()
-    return progress.phase if progress else "running"
+class Supervision:
+    has_started = True
+
+    def __init__(self, job: Job, workers: Workers, env: Mapping[str, str] = {}) -> None:
+        self._spec, self._folder, self._workers = job.spec, CellFolder(job.folder), workers
+        self._crew = Crew(job, self._folder.log_file, workers, env)
+        self._started = self._moved_at = time.monotonic()
+        self._position: tuple[str, int] = ("", 0)
+        self._slowest_step = 0.0
+        self._verdict: Verdict | None = None
+        self._stopped_at = self._kill_at = 0.0
+
+    def is_over(self) -> bool:
+        if self._crew.is_over():
+            return True
+        now, timeout = time.monotonic(), self._spec.timeout
+        if self._verdict is not None:
+            if self._phase().startswith("saving") and now - self._stopped_at < _LONGEST_SAVE_SEC:
+                self._kill_at = max(self._kill_at, now + _AFTER_SAVE_SEC)
+            if now > self._kill_at:
+                self._crew.kill()
+        elif self._crew.has_failed:
+            pass
+        elif timeout and now - self._started > timeout:
+            late = f"Still {self._phase()} at the timeout of {show_duration(timeout)}."
+            self._stop(("timeout", f"{late} {self._crew.whereabouts()}".strip()), _TIMEOUT_GRACE_SEC)
+        elif self._has_hung(now):
+            still = f"The ranks hung while {self._phase()}. {self._crew.whereabouts()}".strip()
+            self._verdict = "timeout", f"{still} If that was no hang, raise hang_timeout."
+            self._crew.kill()
+        return False
+
+    def interrupt(self) -> None:
+        if self._verdict is None and not self._crew.has_failed:
+            self._stop(("interrupted", "The sweep was interrupted."), _INTERRUPT_GRACE_SEC)
+
+    def finish(self) -> Verdict | None:
+        """Wait for the end of a job that leaves no result. Returns why it failed, if it did."""
+        try:
+            while not self.is_over():
+                self._workers.listen()
+        finally:
+            self._end()
+        return self._verdict or (self._crew.cause("working") if self._crew.has_failed else None)
+
+    def conclude(self, draft: Result) -> None:
+        folder = self._folder
+        try:
+            self._end()
+        finally:
+            secrets = secrets_in(self._spec.model_dump())
+            scrub(folder, secrets)
+            result = folder.result()
+            if result is None or (self._verdict and result.status == "interrupted"):
+                status, reason = self._verdict or self._crew.cause(self._phase())
+                folder.finish(folder.record() or draft, status, redact(reason, secrets))
+
+    def _end(self) -> None:
+        self._crew.kill()
+        while not self._crew.is_over():
+            self._workers.listen()
+
+    def _stop(self, verdict: Verdict, grace: float) -> None:
+        """Allow for the step in progress, and then for its checkpoint."""
+        self._verdict, self._stopped_at = verdict, time.monotonic()
+        recent = lines.read(self._folder.steps_file)[-5:]
+        self._kill_at = (
+            self._stopped_at + grace + 2 * max((step.get("step_time_sec") or 0 for step in recent), default=0)
+        )
+        self._crew.send(signal.SIGTERM)
+
+    def _has_hung(self, now: float) -> bool:
+        limit, steps = self._spec.hang_timeout, self._folder.steps_file
+        if limit is None or len(self._crew.ranks) == 1:
+            return False
+        phase = self._phase()
+        if (position := (phase, steps.stat().st_size if steps.exists() else 0)) != self._position:
+            if phase == self._position[0] == "training":
+                self._slowest_step = max(self._slowest_step, now - self._moved_at)
+            self._position, self._moved_at = position, now
+        still, is_training = now - self._moved_at, phase == "training"
+        if is_training and self._slowest_step and still > _PATIENCE_WHILE_BUSY * max(limit, self._slowest_step):
+            return True
+        spins = self._spec.hardware.kind != "cpu" and phase.startswith(("training", "evaluating", "answering"))
+        return min(still, self._crew.idle_seconds(spins)) > limit
+
+    def _phase(self) -> str:
+        progress = self._folder.progress()
+        return progress.phase if progress else "running"
 
 
-def _explain_exit(exit_status: int | None, folder: CellFolder, system_ran_out: bool) -> tuple[Status, str]:
-    during = f"while {_phase(folder)}"
-    if exit_status is None:
-        return "failed", f"The sweep lost its worker {during}."
-    if exit_status == -signal.SIGKILL and system_ran_out:
-        return "oom", f"The system ran out of memory and killed the worker {during}."
-    if exit_status in (-signal.SIGTERM, -signal.SIGINT):
-        return "interrupted", f"Stopped by {signal.Signals(-exit_status).name} {during}."
-    if exit_status < 0:
-        name = next((known.name for known in signal.Signals if known == -exit_status), f"signal {-exit_status}")
-        return "failed", f"The worker was killed by {name} {during}."
-    return ("failed", f"The worker exited with status {exit_status} {during}. {last_words(folder.log_file)}".strip())
-
-
-def last_words(log: Path) -> str:
-    with suppress(OSError):
-        return log.read_text(errors="replace").strip().rpartition("\n")[2][-300:]
-    return ""
-
-
-def _oom_kills() -> int:
-    """How many processes Linux has killed for lack of memory."""
-    with suppress(OSError):
-        for line in Path("/proc/vmstat").read_text().splitlines():
-            if line.startswith("oom_kill "):
-                return int(line.split()[1])
-    return 0
-
-
-def scrub(log: Path, secrets: list[str]) -> None:
-    with suppress(OSError):
-        text = log.read_text(errors="replace")
-        if (clean := redact(text, secrets)) != text:
-            atomic.write_text(log, clean)
+def scrub(folder: CellFolder, secrets: list[str]) -> None:
+    for log in folder.logs():
+        with suppress(OSError):
+            text = log.read_text(errors="replace")
+            if (clean := redact(text, secrets)) != text:
+                atomic.write_text(log, clean)
+            elif not text and log != folder.log_file:
+                log.unlink()

@@ -1,26 +1,31 @@
-"""Start worker processes through the fork server, and probe the machine."""
+"""Start worker processes through fork servers, one on each node, and probe the machine."""
 
-import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import IO, Self
 
 from lexp.devices.allocator import worker_environment
+from lexp.spec.channel import Channel, Message
 from lexp.spec.errors import InputError
-from lexp.spec.job import Job
+from lexp.spec.job import Job, Report
 from lexp.spec.machine import Machine
 
+POLL_SEC = 0.5
 _EXIT_GRACE_SEC = 1
 
 
-def _python(module: str) -> list[str]:
+def python_module(module: str) -> list[str]:
     # -P keeps the user's files from shadowing libraries.
     return [sys.executable, "-P", "-u", "-m", module]
 
@@ -30,100 +35,164 @@ def _broken_install(output: bytes) -> InputError:
     return InputError(f"The training libraries do not start, so check their installation: {last or 'no output'}")
 
 
+@dataclass(eq=False)
+class Node:
+    """The line to a machine's fork server."""
+
+    line: Channel
+    interface: str = ""
+    """The network interface on which it reaches the others."""
+    is_ready: bool = False
+
+
+@dataclass(eq=False)
+class Worker:
+    number: int
+    node: Node
+    exit_status: int | None = None
+    """Negative for a signal."""
+    ended_at: float = 0.0
+    verdict: Report | None = None
+    """Why it gave up, if it could say."""
+    latest: Report = field(default_factory=Report)
+    heard_at: float | None = None
+    busy_at: float = 0.0
+    busy_or_waiting_at: float = 0.0
+
+    def hear(self, report: Report) -> None:
+        now = self.heard_at = time.monotonic()
+        if report.status is not None:
+            self.verdict = report
+            return
+        self.latest = report
+        self.busy_at = now if report.busy or not self.busy_at else self.busy_at
+        if report.busy or report.waiting or not self.busy_or_waiting_at:
+            self.busy_or_waiting_at = now
+
+    def send(self, number: signal.Signals) -> None:
+        if self.exit_status is None:
+            self.node.line.send({"worker": self.number, "signal": int(number)})
+
+    def end(self, exit_status: int) -> None:
+        self.exit_status, self.ended_at = exit_status, time.monotonic()
+
+
 class Workers:
-    """Runs one job at a time. Closing it leaves no process behind."""
+    """Closing it leaves no process behind."""
 
     def __init__(self) -> None:
+        self.host, self.interface = "", ""
+        """How other nodes reach this one."""
+        self.others: list[Node] = []
+        self._here: Node | None = None
         self._server: subprocess.Popen[bytes] | None = None
         self._server_log: IO[bytes] | None = None
-        self._pid: int | None = None
+        self._running: dict[int, Worker] = {}
+        self._numbers = count()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        for node in self.others:
+            node.line.close()
+        self._close_here()
 
     @cached_property
     def machine(self) -> Machine:
-        probe = subprocess.run(_python("lexp.devices.probe"), capture_output=True, stdin=subprocess.DEVNULL)
+        probe = subprocess.run(python_module("lexp.devices.probe"), capture_output=True, stdin=subprocess.DEVNULL)
         if probe.returncode == -signal.SIGINT:
             raise KeyboardInterrupt
         if probe.returncode:
             raise _broken_install(probe.stderr)
         return Machine.model_validate_json(probe.stdout.splitlines()[-1])
 
-    def warm_up(self) -> None:
+    def warm_up(self) -> Node:
         """Begin importing the libraries, without waiting for that."""
-        if self._server is not None and self._server.poll() is None:
-            return
-        self.close()
+        if (
+            self._here is not None
+            and self._server is not None
+            and self._server.poll() is None
+            and self._here.line.is_open
+        ):
+            return self._here
+        self._close_here()
         self._server_log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._server = subprocess.Popen(
-            _python("lexp.train.fork_server"),
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._server_log,
-            env=worker_environment(),
-            start_new_session=True,  # Ctrl-C goes to the sweep alone, which then stops the worker in order.
-        )
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._server = subprocess.Popen(
+                python_module("lexp.train.fork_server"),
+                stdin=theirs.fileno(),
+                stdout=self._server_log,
+                stderr=self._server_log,
+                env=worker_environment(),
+                start_new_session=True,  # Ctrl-C goes to the sweep alone, which then stops the workers in order.
+            )
+        self._here = Node(Channel(ours))
+        return self._here
 
-    def start(self, job: Job, log: Path) -> None:
-        request = {"job": job.model_dump_json(), "log": str(log), "cwd": str(Path.cwd()), "env": dict(os.environ)}
+    def nodes(self, wanted: int) -> list[Node]:
+        """This one first, once each has imported the libraries or gone."""
         for _ in range(2):  # Once more with a new server, if this one has been killed.
-            self.warm_up()
-            assert self._server is not None
-            assert self._server.stdin is not None
-            with suppress(BrokenPipeError):
-                self._server.stdin.write(json.dumps(request).encode() + b"\n")
-            if answer := self._answer(timeout=None):
-                self._pid = answer["pid"]
-                return
-            self._server.wait()
+            nodes = [self.warm_up(), *self.others][:wanted]
+            nodes[0].interface = self.interface
+            self.listen(0)
+            while any(node.line.is_open and not node.is_ready for node in nodes):
+                self.listen(POLL_SEC / 10)
+            if nodes[0].line.is_open:
+                return nodes
         assert self._server_log is not None
         self._server_log.seek(0)
         raise _broken_install(self._server_log.read())
 
-    def wait(self, timeout: float | None) -> int | None:
-        """The worker's exit status, negative for a signal, or None if it is still running."""
-        if self._pid is None:
-            return 0
-        answer = self._answer(timeout)
-        if answer is None:
-            return None
-        if not answer:  # The server was killed.
-            self.send(signal.SIGKILL)
-        self._pid = None
-        return answer.get("exit", -signal.SIGKILL)
+    def start(self, job: Job, log: Path, node: Node, env: Mapping[str, str]) -> Worker:
+        worker = Worker(next(self._numbers), node)
+        self._running[worker.number] = worker
+        node.line.send(
+            {
+                "worker": worker.number,
+                "job": job.model_dump_json(),
+                "log": str(log),
+                "cwd": str(Path.cwd()),
+                "inherited": dict(os.environ) if node is self._here else None,  # Another node keeps its own.
+                "env": dict(env),
+                "deepspeed": job.task == "train" and job.spec.strategy.engine == "deepspeed",
+            }
+        )
+        return worker
 
-    def send(self, number: signal.Signals) -> None:
-        if self._pid is not None:
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, number)
+    def listen(self, seconds: float = POLL_SEC) -> None:
+        """Take in what the nodes say, for so long or until a worker ends."""
+        deadline, running = time.monotonic() + seconds, len(self._running)
+        while True:
+            nodes = [node for node in (self._here, *self.others) if node is not None and node.line.is_open]
+            for node in nodes:
+                for message in node.line.receive():
+                    self._take(node, message)
+            for worker in [worker for worker in self._running.values() if not worker.node.line.is_open]:
+                self._running.pop(worker.number).end(-signal.SIGKILL)  # Its lifeline has closed.
+            if len(self._running) < running or (left := deadline - time.monotonic()) <= 0:
+                return
+            select.select([node.line for node in nodes if node.line.is_open], [], [], left)
 
-    def close(self) -> None:
-        server, self._server = self._server, None
-        if server is None or server.stdin is None or server.stdout is None or self._server_log is None:
+    def _take(self, node: Node, message: Message) -> None:
+        node.is_ready = True
+        if "report" in message:
+            self._running[message["worker"]].hear(Report.model_validate(message["report"]))
+        elif "exit" in message:
+            self._running.pop(message["worker"]).end(message["exit"])
+
+    def _close_here(self) -> None:
+        here, server, self._here = self._here, self._server, None
+        if here is None or server is None or self._server_log is None:
             return
-        server.stdin.close()
+        here.line.close()
         try:
-            # Given a moment, the server ends and reaps a running worker.
-            server.wait(_EXIT_GRACE_SEC if self._pid else 0)
+            # Given a moment, the server ends and reaps its workers.
+            server.wait(_EXIT_GRACE_SEC if self._running else 0)
         except subprocess.TimeoutExpired:
             pass
         finally:
             server.kill()
             server.wait()
-            server.stdout.close()
             self._server_log.close()
-            self._pid = None
-
-    def _answer(self, timeout: float | None) -> dict[str, int] | None:
-        """None if there is none yet, and an empty one if the server has gone."""
-        assert self._server is not None
-        assert self._server.stdout is not None
-        if not select.select([self._server.stdout], [], [], timeout)[0]:
-            return None
-        answer: dict[str, int] = json.loads(self._server.stdout.readline() or "{}")
-        return answer

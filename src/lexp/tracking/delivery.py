@@ -49,7 +49,8 @@ class Delivery:
         self._send_lines()
         ended = int((result.ended_at or time.time()) * 1000)
         # A metric cannot be taken back, so an attempt that may be retried leaves no summary.
-        summary = result.metrics if result.status == "ok" else {}
+        of_ranks = {f"rank/{n}/{name}": value for n, rank in enumerate(result.ranks) for name, value in rank.items()}
+        summary = result.metrics | of_ranks if result.status == "ok" else {}
         client.log_batch(
             run_id,
             metrics=[Metric(name, value, ended, 0) for name, value in summary.items() if value is not None],
@@ -57,8 +58,8 @@ class Delivery:
         )
         delivered = result.model_copy(update={"mlflow_run_id": run_id})
         client.log_text(run_id, delivered.model_dump_json(indent=2), self.folder.result_file.name)
-        if self.folder.log_file.exists():
-            client.log_artifact(run_id, str(self.folder.log_file))
+        for log in self.folder.logs():
+            client.log_artifact(run_id, str(log))
         if self.folder.profile.is_dir():
             client.log_artifacts(run_id, str(self.folder.profile), self.folder.profile.name)
         if result.status == "ok":

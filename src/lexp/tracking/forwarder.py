@@ -28,10 +28,11 @@ class Forwarder:
         """Why the latest call failed."""
         self.undelivered: set[CellFolder] = set()
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="mlflow")
-        self._pending: Future[None] | None = None
+        self._pending: dict[CellFolder, Future[None]] = {}
         self._client: MlflowClient | None = None
-        self._delivery: Delivery | None = None
-        self._next_forward = self._next_try = 0.0
+        self._deliveries: dict[CellFolder, Delivery] = {}
+        self._next_forward: dict[CellFolder, float] = {}
+        self._next_try = 0.0
 
     def connect(self) -> None:
         """Begin importing MLflow and opening its store, without waiting for that."""
@@ -43,11 +44,12 @@ class Forwarder:
 
     def forward(self, folder: CellFolder, experiment: str) -> None:
         """Send a running cell's new lines, in the background and in batches."""
-        if time.monotonic() >= self._next_forward and (self._pending is None or self._pending.done()):
-            self._pending = self._send_new_lines(folder, experiment)
+        pending = self._pending.get(folder)
+        if time.monotonic() >= self._next_forward.get(folder, 0) and (pending is None or pending.done()):
+            self._pending[folder] = self._send_new_lines(folder, experiment)
 
     def _send_new_lines(self, folder: CellFolder, experiment: str) -> Future[None]:
-        self._next_forward = time.monotonic() + _FORWARD_EVERY_SEC
+        self._next_forward[folder] = time.monotonic() + _FORWARD_EVERY_SEC
         return self._thread.submit(self._attempt, lambda: self._delivery_of(folder, experiment).send_new_lines())
 
     def deliver(self, folder: CellFolder, experiment: str) -> bool:
@@ -57,9 +59,12 @@ class Forwarder:
             return False
 
         def complete() -> str:
-            delivery, self._delivery = self._delivery_of(folder, experiment), None
+            delivery = self._delivery_of(folder, experiment)
+            del self._deliveries[folder]
             return delivery.complete(result)
 
+        self._pending.pop(folder, None)
+        self._next_forward.pop(folder, None)
         run_id = self._thread.submit(self._attempt, complete).result()
         if run_id is None:
             self.undelivered.add(folder)
@@ -94,7 +99,7 @@ class Forwarder:
             return call()
         except Exception as error:
             # What reached the store is unknown, so the next delivery asks it afresh.
-            self._delivery, self.problem = None, redact(one_line(error, 200))
+            self._deliveries, self.problem = {}, redact(one_line(error, 200))
             # A quick refusal costs nothing to try again. A server that hangs is left alone for a while.
             if time.monotonic() - started > _FORWARD_EVERY_SEC:
                 self._next_try = time.monotonic() + _RETRY_AFTER_SEC
@@ -108,6 +113,6 @@ class Forwarder:
         client = self._connected()
         from lexp.tracking.delivery import Delivery
 
-        if self._delivery is None or self._delivery.folder != folder:
-            self._delivery = Delivery(client, folder, experiment)
-        return self._delivery
+        if folder not in self._deliveries:
+            self._deliveries[folder] = Delivery(client, folder, experiment)
+        return self._deliveries[folder]

@@ -1,25 +1,43 @@
 """Put a cell's model together, in the one order that every method follows."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import seed_everything
 
+from lexp.callbacks.flop_count import FlopCount
 from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus
 from lexp.devices.precision import Placement
 from lexp.methods.base import Method
+from lexp.models.imports import saving
 from lexp.models.load import load_config, load_weights, random_model
-from lexp.models.structure import learned_prompt, position_limit
+from lexp.models.quantize import with_4bit_layers
+from lexp.models.structure import count_parameters, find_transformer, learned_prompt, position_limit
 from lexp.ops.arrange import Levers, arrange
-from lexp.ops.forward import Forward
+from lexp.parallel.engine import Engine, OneDevice
+from lexp.parallel.source import Source
 from lexp.results.atomic import replacing
 from lexp.results.folder import CellFolder
 from lexp.spec import user_code
 from lexp.spec.errors import UnsupportedError
+from lexp.spec.groups import Quantization
 from lexp.spec.job import Job
 from lexp.spec.schema import Spec
+from lexp.spec.seat import Seat
+
+_SEED_STRIDE = 1_000_003
+
+
+class Assembled(NamedTuple):
+    """The counts are of the whole model, whatever this rank holds of it."""
+
+    engine: Engine
+    parameters: dict[str, int]
+    flops: FlopCount
 
 
 def build_method(spec: Spec) -> Method:
@@ -32,20 +50,40 @@ def apply_method(method: Method, base: Any, job: Job, steps: int) -> Any:
     return method.prepare_from(base, adapter.folder, spec) if adapter else method.prepare(base, spec)
 
 
-def assemble(job: Job, method: Method, corpus: Corpus, note: Callable[[str], None]) -> Forward:
-    """Base weights, adapters, then the fast path and the memory levers."""
+def assemble(
+    job: Job, method: Method, corpus: Corpus, note: Callable[[str], None], engine: Engine | None = None
+) -> Assembled:
+    """Base weights, adapters, the fast path and the memory levers, and last the split over the devices."""
     spec, placement = job.spec, Placement.of(job.spec)
+    engine = engine or OneDevice(placement.device)
     levers, trains_base, steps = _levers(spec), spec.method.trains_base, Steps(corpus.train, spec)
-    seed_everything(spec.seed, verbose=False)
-    base = base_model(job, levers.loading(placement, trains_base), trained=trains_base)
-    # Seeded again, so that adapters start alike however the base was loaded.
-    seed_everything(spec.seed, verbose=False)
-    model = apply_method(method, base, job, steps.total)
+    if not (spec.model.pretrained or trains_base):
+        engine.from_leader(partial(_write_random_base, job))
+
+    def adapted(base: Callable[[], Any]) -> Any:
+        seed_everything(spec.seed, verbose=False)
+        loaded = base()
+        # Seeded again, so that adapters start alike however the base was loaded.
+        seed_everything(spec.seed, verbose=False)
+        return apply_method(method, loaded, job, steps.total)
+
+    source, tried = None, None
+    if spec.splits_model:
+        on_host = replace(placement, device=torch.device("cpu"))
+        source = Source(adapted(partial(_base, job, on_host, "none")) if job.seat.leads else None)
+        with torch.device("meta"):
+            model = adapted(partial(_skeleton, job, placement))
+    else:
+        model = adapted(partial(_base, job, levers.loading(placement, trains_base), spec.quantization))
     longest = corpus.longest + learned_prompt(model).length
-    if longest > (limit := position_limit(base) or longest):
+    if longest > (limit := position_limit(find_transformer(model)) or longest):
         raise UnsupportedError(
             f"With its virtual tokens an example needs {longest} positions, of {limit}. Lower seq_len."
         )
+    if source is not None and spec.fast:
+        tried, fallbacks = source.try_fast_path(placement, longest)
+        for fallback in fallbacks:
+            note(fallback)
     forward = arrange(
         model,
         placement,
@@ -54,31 +92,56 @@ def assemble(job: Job, method: Method, corpus: Corpus, note: Callable[[str], Non
         longest=longest,
         fixed_shapes=steps.has_fixed_shapes,
         note=note,
+        tried=tried,
     )
-    seed_everything(spec.seed, verbose=False)
-    return forward
+    assembled = Assembled(engine, count_parameters(model), FlopCount(model))
+    engine.adopt(forward, source)
+    seed_everything(own_seed(spec.seed, job.seat), verbose=False)
+    return assembled
+
+
+def own_seed(seed: int, seat: Seat) -> int:
+    """Replicas and stages draw their own dropout masks. The slices of a layer must draw the same."""
+    return (seed + _SEED_STRIDE * (seat.rank // seat.tp)) % 2**32
 
 
 def _levers(spec: Spec) -> Levers:
     memory = spec.memory.model_dump(exclude={"name"})
+    if spec.strategy.engine == "deepspeed":  # It offloads the rest itself.
+        memory["offload"] = [part for part in spec.memory.offload if part == "activations"]
     precision = spec.precision.model_dump(include={"fp8", "emulated"})
-    return Levers(fast=spec.fast, compile=spec.compile, cuda_graphs=spec.cuda_graphs, **memory, **precision)
+    graphs = spec.cuda_graphs and spec.strategy.engine == "auto"
+    return Levers(fast=spec.fast, compile=spec.compile, cuda_graphs=graphs, **memory, **precision)
 
 
-def base_model(job: Job, placement: Placement, *, trained: bool) -> Any:
-    spec, files = job.spec, job.inputs.model
+def _write_random_base(job: Job) -> None:
+    """An adapter is of no use without its base, and Transformers quantises only while it loads."""
+    spec = job.spec
+    seed_everything(spec.seed, verbose=False)
+    with replacing(CellFolder(job.folder).random_base) as scratch, saving():
+        random_model(spec.model, load_config(spec.model, job.inputs.model), torch.float32).save_pretrained(scratch)
+
+
+def _base(job: Job, placement: Placement, quantize: Quantization) -> Any:
+    spec, files, trained = job.spec, job.inputs.model, job.spec.method.trains_base
     config = load_config(spec.model, files)
-    folder, name = files.folder, spec.model.id
-    if not spec.model.pretrained:
-        if trained:
-            return random_model(spec.model, config, placement.weights(trained)).to(placement.device)
-        # An adapter is of no use without its base, and Transformers quantises only while it loads.
-        folder = CellFolder(job.folder).random_base
-        with replacing(folder) as scratch:
-            random_model(spec.model, config, torch.float32).save_pretrained(scratch)
+    if not spec.model.pretrained and trained:
+        return random_model(spec.model, config, placement.weights(trained)).to(placement.device)
+    folder = files.folder if spec.model.pretrained else CellFolder(job.folder).random_base
     assert folder is not None
-    model = load_weights(spec.model, folder, config, placement, trained=trained, quantize=spec.quantization)
+    model = load_weights(spec.model, folder, config, placement, trained=trained, quantize=quantize)
     if spec.model.pretrained and not files.is_local:
         # A saved adapter then names its base as the hub does, not by this machine's cache.
-        model.name_or_path = model.config.name_or_path = name
+        model.name_or_path = model.config.name_or_path = spec.model.id
+    return model
+
+
+def _skeleton(job: Job, placement: Placement) -> Any:
+    """The base model's layers, with no weights."""
+    spec = job.spec
+    model = random_model(
+        spec.model, load_config(spec.model, job.inputs.model), placement.weights(spec.method.trains_base)
+    )
+    if spec.quantization == "nf4":
+        with_4bit_layers(model, placement.products)
     return model

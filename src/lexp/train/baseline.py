@@ -1,31 +1,57 @@
-"""Score the untrained model. It has a process of its own, so that no cell's time or memory includes it."""
+"""Score the untrained model. It has processes of its own, so that no cell's time or memory includes it."""
 
 from functools import cache, partial
-
-from lightning.pytorch import seed_everything
+from typing import Any
 
 from lexp.data.batches import HeldOutBatches
 from lexp.data.corpus import load_corpus
-from lexp.devices.precision import Placement
 from lexp.evaluation.exam import Exam
 from lexp.evaluation.losses import losses_on
+from lexp.methods.base import Method
 from lexp.models.tokenizer import load_tokenizer
-from lexp.ops.forward import Forward
+from lexp.parallel.choose import engine_for
 from lexp.results import atomic
 from lexp.results.folder import CellFolder
 from lexp.results.record import Baseline
+from lexp.spec.groups import MemorySpec, StrategySpec
 from lexp.spec.job import Job
-from lexp.train.assemble import base_model
+from lexp.train.assemble import assemble
 from lexp.train.scoring import final_scores
 
 
+class _Untrained(Method):
+    def prepare(self, model: Any, spec: Any) -> Any:
+        return model.requires_grad_(False)
+
+
 def score_untrained(job: Job) -> None:
-    spec, placement = job.spec, Placement.of(job.spec)
+    job = _plain(job)
+    spec, engine = job.spec, engine_for(job)
     tokenizer = cache(partial(load_tokenizer, spec.model, job.inputs.model))
     corpus = load_corpus(spec, job.inputs, tokenizer)
-    seed_everything(spec.seed, verbose=False)
-    forward = Forward(base_model(job, placement, trained=False).eval(), placement)
+    assemble(job, _Untrained(), corpus, print, engine)
     exam = Exam(spec, corpus, tokenizer()) if spec.generates else None
-    scores, _ = final_scores(forward, corpus, exam, 1, print)
-    baseline = Baseline(held_out=losses_on(forward, HeldOutBatches(corpus.held_out, 1)), scores=scores)
-    atomic.write_text(CellFolder(job.folder).baseline_file, baseline.model_dump_json())
+    scores, _ = final_scores(engine, corpus, exam, 1, print)
+    held_out = losses_on(engine.forward, HeldOutBatches(corpus.held_out, 1, engine.seat), engine)
+    if engine.seat.leads:
+        baseline = Baseline(held_out=held_out, scores=scores)
+        atomic.write_text(CellFolder(job.folder).baseline_file, baseline.model_dump_json())
+
+
+def _plain(job: Job) -> Job:
+    """The frozen base on the plain path, in the cell's layout. DeepSpeed needs an optimizer, so its like stands in."""
+    spec = job.spec
+    changes = {
+        "method": spec.method.model_copy(update={"trains_base": False}),
+        "memory": MemorySpec(
+            offload=[p for p in spec.memory.offload if p == "weights" and spec.strategy.engine == "auto"]
+        ),
+        "precision": spec.precision.model_copy(update={"fp8": False, "emulated": False}),
+        "fast": False,
+        "compile": False,
+    }
+    if spec.strategy.engine == "deepspeed":
+        changes["strategy"] = StrategySpec(engine="fsdp" if spec.splits_model else "ddp")
+    return job.model_copy(
+        update={"spec": spec.model_copy(update=changes), "inputs": job.inputs.model_copy(update={"adapter": None})}
+    )

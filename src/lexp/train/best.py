@@ -1,6 +1,7 @@
 """Follow the held-out loss: stop when it no longer falls, and keep the weights that gave the lowest."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class BestEvaluation(Callback):
         if done < module.steps.total:
             note(f"Stopped early, after step {done} of {module.steps.total}.")
         if self._spec.keep_best and self._step not in (0, done):
-            module.restore(checkpoint_files.load(self._file))
+            module.restore(checkpoint_files.load(self._file, mmap=self._spec.ranks > 1))
             note(f"The weights and scores are those of step {self._step}, whose held-out loss was the lowest.")
             return self._step
         return done
@@ -47,7 +48,10 @@ class BestEvaluation(Callback):
 
     def _save(self, module: LanguageModel) -> None:
         with self._status.during("saving a checkpoint"):
-            checkpoint_files.save(module.snapshot(), self._file)
+            module.engine.from_leader(partial(self._write, module.snapshot()))
+
+    def _write(self, snapshot: dict[str, Any]) -> None:
+        checkpoint_files.save(snapshot, self._file)
         # Each checkpoint needs the weights that were best when it was taken.
         bests = checkpoint_files.numbered(self._folder, "best")
         taken = checkpoint_files.numbered(self._folder, "step")

@@ -22,6 +22,10 @@ def caveats(spec: Spec) -> list[str]:
         notes.append("memory.offload saved nothing: a CPU's memory is the host's.")
     elif "master" in spec.memory.offload and not (precision.mixed and spec.method.trains_base):
         notes.append("There were no master weights to offload: only a full model in mixed precision has them.")
+    if on_cpu and spec.devices > 1:
+        notes.append("These ranks shared one CPU, so their speed says nothing of several GPUs.")
+    if spec.side_by_side > 1 and spec.ranks == 1:
+        notes.append("Cells ran side by side, and may have slowed each other on their way to the host's memory.")
     if spec.compile and on_cpu:
         notes.append("memory_peak_bytes is that of an uncompiled step: a CPU cannot count inside compiled code.")
     return notes

@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any, NoReturn
 
 from lexp.callbacks import FlopsMonitor, MemoryMonitor, ThroughputMonitor
+from lexp.callbacks.memory import optimizer_bytes
 from lexp.callbacks.monitor import log_figures
 from lexp.data.batches import Steps
 from lexp.data.chat_template import give_plain_template
@@ -18,9 +19,9 @@ from lexp.devices.memory import limit_memory
 from lexp.devices.precision import Placement
 from lexp.evaluation.exam import Exam
 from lexp.methods.base import Method
-from lexp.models.structure import count_parameters
+from lexp.models.imports import saving
 from lexp.models.tokenizer import load_tokenizer
-from lexp.offload.weights import gather
+from lexp.parallel.choose import engine_for
 from lexp.results import atomic, lines
 from lexp.results.folder import CellFolder
 from lexp.results.metrics import EVAL_ACCURACY_SERIES, RATES
@@ -34,8 +35,9 @@ from lexp.train.assemble import assemble, build_method
 from lexp.train.best import BestEvaluation
 from lexp.train.caveats import caveats
 from lexp.train.checkpoints import Checkpoints
+from lexp.train.lifeline import Lifeline
 from lexp.train.module import LanguageModel
-from lexp.train.outcome import LESS_MEMORY, DivergedError, classify
+from lexp.train.outcome import LESS_MEMORY, DivergedError, classify, lost_peer
 from lexp.train.profile import Profile
 from lexp.train.resume import rewind
 from lexp.train.scoring import ValidationAccuracy, final_scores, record_scores
@@ -43,19 +45,22 @@ from lexp.train.status import CellStatus
 from lexp.train.trainer import build_trainer
 
 
-def run_cell(job: Job) -> NoReturn:
-    status = CellStatus(CellFolder(job.folder), secrets_in(job.spec.model_dump()))
+def run_cell(job: Job, lifeline: Lifeline) -> NoReturn:
+    has_peers = job.spec.ranks > 1
+    status = CellStatus(
+        CellFolder(job.folder), secrets_in(job.spec.model_dump()), job.seat.leads, lifeline if has_peers else None
+    )
     try:
         _train(job, status)
     except BaseException as error:
         with suppress(OSError):  # The log may be on a full disk.
             traceback.print_exc()
-        status.finish(*classify(error))
+        status.finish(*classify(error), lost_peer=lost_peer(error))
     status.finish("ok")
 
 
 def _train(job: Job, status: CellStatus) -> None:
-    spec, folder = job.spec, CellFolder(job.folder)
+    spec, folder, engine = job.spec, CellFolder(job.folder), engine_for(job)
     tokenizer = cache(partial(load_tokenizer, spec.model, job.inputs.model))
     corpus = load_corpus(spec, job.inputs, tokenizer)
     exam = Exam(spec, corpus, tokenizer()) if spec.generates else None
@@ -69,26 +74,41 @@ def _train(job: Job, status: CellStatus) -> None:
         on_excess = partial(_stop_over_limit, status, spec)
         limit_memory(Placement.of(spec).device, spec.memory_limit, memory.resident, on_excess)
     method = build_method(spec)
-    module = LanguageModel(assemble(job, method, corpus, status.draft.note), method, corpus, spec)
-    status.measure(count_parameters(module.model))
+    assembled = assemble(job, method, corpus, status.draft.note, engine)
+    module = LanguageModel(assembled, method, corpus, spec)
+    status.measure(assembled.parameters)
     if spec.hardware.kind == "cpu":
         keep_freed_memory()
 
     final_step = _fit(job, module, memory, status, exam)
-    _summarise(module, folder, status)
+    held = {"weight_bytes": engine.weight_bytes(), "optimizer_bytes": optimizer_bytes(module.trainer)}
+    if engine.seat.leads:
+        _summarise(module, folder, status)
     if exam or corpus.unrelated:
-        record_scores(folder, status, *final_scores(module.forward_pass, corpus, exam, spec.batch, status.enter))
+        scores = final_scores(engine, corpus, exam, spec.batch, status.enter)
+        engine.from_leader(partial(record_scores, folder, status, *scores))
     if exam and final_step == module.steps.total:
         log_figures(module.trainer, {EVAL_ACCURACY_SERIES: status.draft.metrics["eval_accuracy"]})
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Saving the result takes no longer than a checkpoint would.
     if spec.save_weights:
         status.enter("saving")
-        _save(method, module, corpus, tokenizer if job.inputs.model.has_tokenizer else None, folder, status)
-    else:
+        saved_tokenizer = tokenizer if job.inputs.model.has_tokenizer else None
+        engine.from_leader(
+            partial(_save, method, engine.model_to_save(), spec, corpus, saved_tokenizer, folder, status)
+        )
+    elif engine.seat.leads:
         atomic.remove(folder.random_base)
-    status.measure(memory.summary())
-    if spec.memory_limit and (held := status.draft.metrics["memory_reserved_max_bytes"] or 0) > spec.memory_limit:
-        _stop_over_limit(status, spec, held)
+    _record_memory(spec, status, memory, engine.from_each_rank(held | memory.of_this_rank()))
+
+
+def _record_memory(spec: Spec, status: CellStatus, memory: MemoryMonitor, ranks: list[dict[str, int]]) -> None:
+    summary = memory.summary()
+    most = max(summary["memory_reserved_max_bytes"] or 0, *(rank["memory_reserved_max_bytes"] for rank in ranks))
+    status.measure(summary | {"memory_reserved_max_bytes": most})
+    if spec.strategy.engine != "auto":
+        status.draft.ranks = ranks
+    if spec.memory_limit and most > spec.memory_limit:
+        _stop_over_limit(status, spec, most)
 
 
 def _conditions(job: Job, corpus: Corpus, exam: Exam | None) -> dict[str, Any]:
@@ -107,16 +127,16 @@ def _conditions(job: Job, corpus: Corpus, exam: Exam | None) -> dict[str, Any]:
 
 def _fit(job: Job, module: LanguageModel, memory: MemoryMonitor, status: CellStatus, exam: Exam | None) -> int:
     """Returns the step whose weights the module is left with."""
-    spec, folder = job.spec, CellFolder(job.folder)
-    checkpoint = rewind(folder, job.inputs.continued, status.draft.note)
+    spec, folder, engine = job.spec, CellFolder(job.folder), module.engine
+    checkpoint = engine.from_leader(partial(rewind, folder, job.inputs.continued, status.draft.note))
     status.enter("starting", module.steps.total)
-    checkpoints, best = Checkpoints(spec, folder, status), BestEvaluation(spec, folder.checkpoints, status)
+    checkpoints, best = Checkpoints(spec, folder, status, engine), BestEvaluation(spec, folder.checkpoints, status)
     monitors = [ThroughputMonitor(), FlopsMonitor(job.peak_tflops, spec.hardware.peak_tflops.get("fp8")), memory]
     own = [user_code.instantiate(callback) for callback in spec.callbacks.values() if callback]
     scoring = [ValidationAccuracy(exam)] if exam else []
-    profile = [Profile(folder.profile, status)] if spec.profile else []
+    profile = [Profile(folder.profile, status)] if spec.profile and engine.seat.leads else []
     callbacks = [checkpoints, status, *scoring, best, *own, *monitors, *profile]
-    trainer = build_trainer(spec, folder, module.steps.total, callbacks)
+    trainer = build_trainer(spec, engine, folder, module.steps.total, callbacks)
     try:
         trainer.fit(module, ckpt_path=checkpoint, weights_only=True)
     finally:
@@ -150,21 +170,21 @@ def _mean_loss(steps: list[lines.Line]) -> float:
 
 def _save(
     method: Method,
-    module: LanguageModel,
+    model: Any,
+    spec: Spec,
     corpus: Corpus,
     tokenizer: Callable[[], Any] | None,
     folder: CellFolder,
     status: CellStatus,
 ) -> None:
-    with atomic.replacing(folder.weights) as scratch:
-        gather(module.model)
-        method.save(module.model, scratch)
+    with atomic.replacing(folder.weights) as scratch, saving():
+        method.save(model, scratch)
         status.measure({"file_size_bytes": sum(file.stat().st_size for file in scratch.glob("*.safetensors"))})
         if tokenizer is not None and corpus.train.store.facts.has_chat:
             give_plain_template(tokenizer())
         if tokenizer is not None:
             tokenizer().save_pretrained(scratch)
-    if not module.spec.method.trains_base:
+    if not spec.method.trains_base:
         save_examples(folder.held_out_tokens, [corpus.held_out[n] for n in range(len(corpus.held_out))])
 
 

@@ -13,11 +13,15 @@ from lexp.spec.errors import one_line
 
 
 class AtomicCheckpointIO(CheckpointIO):
+    def __init__(self, mmap: bool) -> None:
+        """With `mmap`, the ranks of a node share one copy of the file."""
+        self._mmap = mmap
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         save(checkpoint, Path(path))
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        return load(Path(path))
+        return load(Path(path), self._mmap)
 
     def remove_checkpoint(self, path: Any) -> None:
         atomic.remove(Path(path))

@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lexp.parallel.engine import Engine
 from lexp.results import atomic
 from lexp.results.folder import CellFolder
 from lexp.spec.schema import Spec
+from lexp.train.assemble import own_seed
 from lexp.train.checkpoint_files import numbered
 from lexp.train.status import CellStatus
 
@@ -26,26 +28,35 @@ _KEPT = 2
 class Checkpoints(Callback):
     """It must come first among the callbacks, so that no other has drawn a random number for the next step."""
 
-    def __init__(self, spec: Spec, folder: CellFolder, status: CellStatus) -> None:
-        self._spec, self._folder, self._status = spec, folder, status
+    def __init__(self, spec: Spec, folder: CellFolder, status: CellStatus, engine: Engine) -> None:
+        self._spec, self._folder, self._status, self._engine = spec, folder, status, engine
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._evaluating = False
         self._random_state: dict[str, Any] | None = None
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._engine.watch_for_stop()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._engine.watch_for_stop()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._random_state is not None:
             _set_random_state(self._random_state, pl_module.device)
             self._random_state = None
         every, interval = self._spec.checkpoint_every, self._spec.checkpoint_interval
-        if (every and trainer.global_step % every == 0) or (interval and time.monotonic() - self._saved_at > interval):
+        is_late = bool(interval and time.monotonic() - self._saved_at > interval)
+        must_stop, is_late = self._engine.on_any_rank(self._engine.stop_asked, is_late)
+        if must_stop:
+            raise SIGTERMException
+        if is_late or (every and trainer.global_step % every == 0):
             self.save(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._evaluating = True
 
     def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if trainer.received_sigterm:  # Lightning would finish the evaluation first.
-            raise SIGTERMException
+        stop_if_asked(self._engine)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._evaluating = False
@@ -59,21 +70,33 @@ class Checkpoints(Callback):
             return
         with self._status.during("saving a checkpoint"):
             for lines in (self._folder.steps_file, self._folder.series_file):
-                if lines.exists():
+                if self._engine.seat.leads and lines.exists():
                     atomic.flush_to_disk(lines)
             trainer.save_checkpoint(path or self._folder.checkpoints / f"step-{trainer.global_step}.ckpt")
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
         for file in list(numbered(self._folder.checkpoints, "step").values())[:-_KEPT]:
-            file.unlink()
+            if self._engine.seat.leads:
+                file.unlink()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         del checkpoint["loops"]
-        checkpoint["random_state"] = self._random_state or _random_state(pl_module.device)
+        states = self._engine.from_each_rank(self._random_state or _random_state(pl_module.device))
+        checkpoint["random_state"], *checkpoint["other_random_states"] = states
         checkpoint["evaluation_due"], checkpoint["stopped_early"] = self._evaluating, trainer.should_stop
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_step = step = checkpoint["global_step"]
-        self._random_state = checkpoint["random_state"]
+        states, seat = [checkpoint["random_state"], *checkpoint.get("other_random_states", [])], self._engine.seat
+        if len(states) == seat.ranks:
+            self._random_state = states[seat.rank]
+        else:
+            seed_everything(own_seed(self._spec.seed + step, seat), verbose=False)
+            for name in [
+                name
+                for name in checkpoint["callbacks"]
+                if name in ("ThroughputMonitor", "FlopsMonitor", "MemoryMonitor")
+            ]:
+                del checkpoint["callbacks"][name]  # Their speed and memory were another layout's.
         steps = trainer.fit_loop.epoch_loop
         steps.manual_optimization.optim_step_progress.total.completed = steps._batches_that_stepped = step
         for epochs in (trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current):
@@ -81,6 +104,11 @@ class Checkpoints(Callback):
         trainer.should_stop = checkpoint["stopped_early"]
         # The sanity check is the evaluation that comes before any step.
         trainer.num_sanity_val_steps = trainer.num_sanity_val_steps if checkpoint["evaluation_due"] else 0
+
+
+def stop_if_asked(engine: Engine) -> None:
+    if engine.on_any_rank(engine.stop_asked)[0]:
+        raise SIGTERMException
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Import the libraries once, then fork a fresh process for each job.
 
-It reads a request per line from standard input, and answers each with the worker's pid and later its
-exit status. It ends, with any running worker, when standard input closes. The preload must start no
-threads of torch's and must leave CUDA untouched, as neither survives a fork.
+Standard input is a socket, with a JSON message on each line. Requests start a worker or signal one.
+Answers pass on a worker's reports, and give its exit status. The server ends, with all its workers, when the socket
+closes. The preload must start no threads of torch's and must leave CUDA untouched, as neither survives a fork.
 """
 
 import gc
@@ -11,38 +11,69 @@ import json
 import os
 import select
 import signal
+import socket
 import sys
 import traceback
 from contextlib import suppress
-from typing import IO, Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
+
+from lexp.spec.channel import Channel
 
 _POLL_SEC = 0.02
 
 
+class _Child(NamedTuple):
+    pid: int
+    line: Channel
+
+
 def serve() -> None:
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # Whatever a library prints must not reach the answers.
-    preloaded = _preload()
-    for line in sys.stdin.buffer:
-        request = json.loads(line)
-        job_out, job_in = os.pipe()
-        if (pid := os.fork()) == 0:
-            answers.close()
-            os.close(job_in)
-            _become_worker(request, job_out, preloaded)
-        os.close(job_out)
-        with os.fdopen(job_in, "wb", buffering=0) as lifeline:
-            _answer(answers, pid=pid)
-            with suppress(BrokenPipeError):
-                lifeline.write(request["job"].encode() + b"\n")
-            _answer(answers, exit=_wait(pid))
+    sweep = Channel(socket.socket(fileno=os.dup(0)))
+    # Slurm sends these to every process of a job. What they mean is for the job's first process to say.
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    forks = _preload()
+    children: dict[int, _Child] = {}
+    sweep.send({"ready": True})
+    while sweep.is_open:
+        lines = [sweep, *(child.line for child in children.values() if child.line.is_open)]
+        select.select(lines, [], [], _POLL_SEC if children else None)
+        for request in sweep.receive():
+            if "job" in request:
+                children[request["worker"]] = _start(request, forks, [sweep, *(c.line for c in children.values())])
+            elif request["worker"] in children:
+                os.kill(children[request["worker"]].pid, request["signal"])
+        for worker, child in list(children.items()):
+            ended, status = os.waitpid(child.pid, os.WNOHANG)
+            for report in child.line.receive():
+                sweep.send({"worker": worker, "report": report})
+            if ended:
+                _end_group(children.pop(worker))
+                sweep.send({"worker": worker, "exit": os.waitstatus_to_exitcode(status)})
+    for child in children.values():
+        os.kill(child.pid, signal.SIGKILL)
+        os.waitpid(child.pid, 0)
+        _end_group(child)
 
 
-def _answer(answers: IO[str], **fields: int) -> None:
-    try:
-        answers.write(json.dumps(fields) + "\n")
-    except BrokenPipeError:
-        os._exit(0)
+def _start(request: dict[str, Any], forks: bool, others: list[Channel]) -> _Child:
+    if forks and request["deepspeed"]:
+        _preload_deepspeed()
+    ours, theirs = socket.socketpair()
+    if (pid := os.fork()) == 0:
+        for line in (Channel(ours), *others):
+            line.close()
+        _become_worker(request, theirs, forks)
+    theirs.close()
+    child = _Child(pid, Channel(ours))
+    child.line.send(json.loads(request["job"]))
+    return child
+
+
+def _end_group(child: _Child) -> None:
+    child.line.close()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(child.pid, signal.SIGKILL)
 
 
 def _preload() -> bool:
@@ -79,35 +110,37 @@ def _fork_can_use_cuda() -> bool:
     return os.waitpid(pid, 0)[1] == 0
 
 
-def _become_worker(request: dict[str, Any], job_pipe: int, preloaded: bool) -> NoReturn:
+def _preload_deepspeed() -> None:
+    import torch
+
+    if not torch.cuda.is_available():  # Its import initialises CUDA.
+        with suppress(Exception):  # The worker will meet the fault again, and record it.
+            importlib.import_module("lexp.parallel.zero")
+        gc.freeze()
+
+
+def _become_worker(request: dict[str, Any], line: socket.socket, preloaded: bool) -> NoReturn:
     status = 1
     try:
         os.setsid()  # Its own group, so that whatever it starts can be ended with it.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         os.dup2(log, 1)
         os.dup2(log, 2)
-        os.dup2(job_pipe, 0)
+        os.dup2(line.fileno(), 0)
         os.chdir(request["cwd"])
-        os.environ.clear()
+        if request["inherited"] is not None:
+            os.environ.clear()
+            os.environ.update(request["inherited"])
         os.environ.update(request["env"])
         if not preloaded:
             os.execv(sys.executable, [sys.executable, "-P", "-u", "-m", "lexp.train.worker"])
-        importlib.import_module("lexp.train.worker").work(os.fdopen(job_pipe, "rb"))
+        importlib.import_module("lexp.train.worker").work()
         status = 0
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(status)
-
-
-def _wait(pid: int) -> int:
-    while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-        # No request comes while a worker runs, so anything readable is the end of input.
-        if select.select([sys.stdin], [], [], _POLL_SEC)[0]:
-            os.kill(pid, signal.SIGKILL)
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(ended[1])
 
 
 if __name__ == "__main__":

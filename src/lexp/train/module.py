@@ -16,15 +16,12 @@ from lexp.callbacks.monitor import log_figures
 from lexp.data.batches import HeldOutBatches, Step, Steps
 from lexp.data.corpus import Corpus
 from lexp.data.micro_batch import MicroBatch
-from lexp.evaluation.losses import losses_on
+from lexp.evaluation.losses import Scored, joined, score
 from lexp.methods.base import Method
-from lexp.offload.weights import overwrite, stored
-from lexp.ops.clipping import clip_gradients
-from lexp.ops.forward import Forward
 from lexp.results.metrics import EVAL_LOSS_SERIES, STEP_PREFIX
 from lexp.results.record import HeldOutLosses
-from lexp.spec.errors import InputError
 from lexp.spec.schema import Spec
+from lexp.train.assemble import Assembled
 from lexp.train.optimizer import optimizer_for
 from lexp.train.outcome import DivergedError
 from lexp.train.schedule import rate_factor
@@ -33,14 +30,16 @@ from lexp.train.schedule import rate_factor
 class LanguageModel(LightningModule):
     """Callbacks find the Transformers or PEFT model as `model`, and can monitor `train_loss` and `eval_loss`."""
 
-    def __init__(self, forward: Forward, method: Method, corpus: Corpus, spec: Spec) -> None:
+    def __init__(self, assembled: Assembled, method: Method, corpus: Corpus, spec: Spec) -> None:
         super().__init__()
         # Lightning's accumulation averages micro-batches' means, which would make the result depend on `batch`.
         self.automatic_optimization = False
+        self.engine, self.flop_count = assembled.engine, assembled.flops
+        forward = self.engine.forward
         self.model = forward.model
         self.spec = spec
         self.product_dtype = forward.placement.products
-        self.steps = Steps(corpus.train, spec, steps_done=lambda: self.global_step)
+        self.steps = Steps(corpus.train, spec, lambda: self.global_step, self.engine.seat.replica)
         self.held_out = HeldOutLosses(losses=[], tokens=[])
         self.eval_loss_before: float | None = None
         self.first_step = 0
@@ -49,9 +48,10 @@ class LanguageModel(LightningModule):
         self._method = method
         self._corpus = corpus
         self._figures: dict[str, float] = {}
+        self._scored: list[Scored] = []
 
     def configure_optimizers(self) -> Optimizer:
-        optimizer = optimizer_for(self._method, self.model, self.spec)
+        optimizer = optimizer_for(self._method, self.model, self.spec, self.engine.parameter_groups)
         self._peak_rates = [group["lr"] for group in optimizer.param_groups]
         return optimizer
 
@@ -59,7 +59,7 @@ class LanguageModel(LightningModule):
         return self.steps
 
     def val_dataloader(self) -> HeldOutBatches:
-        return HeldOutBatches(self._corpus.held_out, self.spec.batch)
+        return HeldOutBatches(self._corpus.held_out, self.spec.batch, self.engine.seat)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # Each micro-batch moves when its turn comes.
@@ -69,9 +69,9 @@ class LanguageModel(LightningModule):
         factor = rate_factor(self.spec, self.global_step, self.steps.total)
         for group, peak in zip(optimizer.param_groups, self._peak_rates, strict=False):
             group["lr"] = peak * factor
-        loss = self._accumulate_gradients(step)
+        loss = self.engine.accumulate(step)
         if (penalty := self._method.penalty(self.model)) is not None:
-            self.manual_backward(penalty)
+            self.engine.add_penalty(penalty)
         self._figures = {
             "epoch": (self.global_step + 1) / self.steps.per_epoch,
             "loss": float(loss),
@@ -80,29 +80,22 @@ class LanguageModel(LightningModule):
         }
         self._require_finite("The loss", self._figures["loss"], self.global_step + 1)
         optimizer.step()
+        self._figures["grad_norm"] = self.engine.gradient_norm
+        if self._scaler is None:  # With loss scaling, an overflow only skips the step.
+            self._require_finite("The gradient norm", self.engine.gradient_norm, self.global_step)
         self._method.after_step(self.model, self.global_step - 1)
-        optimizer.zero_grad()
+        self.engine.after_update(optimizer)
         self.log("train_loss", loss, logger=False, batch_size=1)
         return loss
 
-    def _accumulate_gradients(self, step: Step) -> Tensor:
-        """Differentiate the mean loss over the whole step's trained tokens."""
-        total, tokens = torch.zeros((), device=self.device), step.trained_tokens
-        with self.forward_pass.active():
-            for batch in step.micro_batches:
-                losses = self.forward_pass.losses(batch)
-                routing = 0 if losses.routing is None else losses.routing * sum(batch.trained)
-                self.manual_backward((losses.total + routing) / tokens)
-                total += losses.total.detach()
-        return total / tokens
+    @property
+    def _scaler(self) -> Any:
+        return getattr(self.trainer.precision_plugin, "scaler", None)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-        if scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
-            scaler.unscale_(optimizer)  # Lightning leaves this to a fused optimizer, too late for clipping.
-        self._figures["grad_norm"] = clip_gradients(optimizer, self.spec.clip)
-        if scaler is None:  # With loss scaling, an overflow only skips the step.
-            self._require_finite("The gradient norm", self._figures["grad_norm"], self.global_step + 1)
+        if self._scaler is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
+            self._scaler.unscale_(optimizer)  # Lightning leaves this to a fused optimizer, too late for clipping.
+        self.engine.clip(optimizer, self.spec.clip)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         log_figures(self.trainer, self._figures, STEP_PREFIX)
@@ -112,14 +105,13 @@ class LanguageModel(LightningModule):
         self.trainer.val_check_batch = 1 if due else sys.maxsize
 
     def on_validation_epoch_start(self) -> None:
-        self.held_out = HeldOutLosses(losses=[], tokens=[])
+        self._scored = []
 
     def validation_step(self, batch: MicroBatch) -> None:
-        found = losses_on(self.forward_pass, [batch])
-        self.held_out.losses += found.losses
-        self.held_out.tokens += found.tokens
+        self._scored += score(self.forward_pass, batch, self.engine)
 
     def on_validation_epoch_end(self) -> None:
+        self.held_out = joined(self._scored, self.engine)
         loss = self.held_out.mean
         self._require_finite("The held-out loss", loss, self.global_step)
         if self.global_step == self.first_step:
@@ -127,58 +119,51 @@ class LanguageModel(LightningModule):
         self.log("eval_loss", loss, logger=False)
         log_figures(self.trainer, {EVAL_LOSS_SERIES: loss})
 
-    def _trained(self) -> dict[str, Tensor]:
-        updated = {
-            p for optimizer in self.trainer.optimizers for group in optimizer.param_groups for p in group["params"]
-        }
-        return {name: p for name, p in self.named_parameters() if p.requires_grad or p in updated}
-
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Only what is trained: the base is loaded again, and its 4-bit form would not reload anyway."""
-        return {name: stored(parameter) for name, parameter in self._trained().items()}
+        return {f"model.{name}": weight for name, weight in self.engine.trained_weights().items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        for name, saved in state_dict.items():
-            parameter = self.get_parameter(name)
-            if parameter.shape != saved.shape:
-                raise InputError(f"The checkpoint's {name} is {list(saved.shape)}, not {list(parameter.shape)}.")
-            overwrite(parameter, saved)
+        self.engine.load_weights({name.removeprefix("model."): weight for name, weight in state_dict.items()})
 
     def snapshot(self) -> dict[str, Any]:
         """The trained weights, with their latest scores."""
-        return {
-            "state_dict": self.state_dict(),
-            "method": self._method.state_dict(self.model),
-            "held_out": self.held_out.model_dump(),
-        }
+        return {"state_dict": self.state_dict()} | self._beside_weights()
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         self.load_state_dict(snapshot["state_dict"])
+        self._restore_beside_weights(snapshot)
+
+    def _beside_weights(self) -> dict[str, Any]:
+        return {"method": self._method.state_dict(self.model), "held_out": self.held_out.model_dump()}
+
+    def _restore_beside_weights(self, snapshot: Mapping[str, Any]) -> None:
         self._method.load_state_dict(self.model, snapshot["method"])
         self.held_out = HeldOutLosses.model_validate(snapshot["held_out"])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint |= self.snapshot() | {"eval_loss_before": self.eval_loss_before, "first_step": self.first_step}
+        checkpoint |= self._beside_weights() | {
+            "eval_loss_before": self.eval_loss_before,
+            "first_step": self.first_step,
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.restore(checkpoint)
+        self._restore_beside_weights(checkpoint)
         self.eval_loss_before, self.first_step = checkpoint["eval_loss_before"], checkpoint["first_step"]
 
     def workload(self, step: Step) -> Workload:
-        lengths = [length for batch in step.micro_batches for length in batch.lengths]
-        forward = self.forward_pass
-        padded = [max(batch.lengths) for batch in step.micro_batches for _ in batch.lengths]
+        forward, speaks = self.forward_pass, self.engine.seat.speaks_for_replica
+        batches = [batch for batch in step.micro_batches if speaks and not batch.is_filler]
+        lengths = [length for batch in batches for length in batch.lengths]
+        padded = [max(batch.lengths) for batch in batches for _ in batch.lengths]
         computed = lengths if forward.packed_attention else padded
-        prompts = len(step.micro_batches) if forward.packed_attention else len(lengths)
+        prompts = len(batches) if forward.packed_attention else len(lengths)
         head_rows = None if forward.head else sum(computed) + prompts * forward.prompt.embedded
-        return Workload(lengths, step.trained_tokens, computed, head_rows, prompts)
+        return Workload(lengths, sum(sum(batch.trained) for batch in batches), computed, head_rows, prompts)
 
     def rehearse_largest_step(self) -> None:
         """Both passes over the run's largest micro-batch, leaving no trace on training."""
         with isolate_rng():
-            self._accumulate_gradients(self.steps.largest(padded=not self.forward_pass.packed_attention))
-        self.zero_grad()
-        self.trainer.optimizers[0].zero_grad()
+            self.engine.rehearse(self.steps.largest(padded=not self.forward_pass.packed_attention))
 
     @staticmethod
     def _require_finite(what: str, value: float, step: int) -> None:

@@ -1,6 +1,7 @@
 """Build the configured optimizer."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
@@ -10,20 +11,21 @@ from lexp.methods.base import Method
 from lexp.models.quantize import import_bitsandbytes
 from lexp.offload.link import link_to
 from lexp.offload.optimizer import StreamedOptimizer
+from lexp.parallel.engine import Groups
 from lexp.spec import user_code
 from lexp.spec.errors import InputError, UnsupportedError
 from lexp.spec.schema import Spec
 
 
-def optimizer_for(method: Method, model: Any, spec: Spec) -> Optimizer:
-    offload = set(spec.memory.offload) - {"activations"}
+def optimizer_for(method: Method, model: Any, spec: Spec, regroup: Callable[[Groups], Groups]) -> Optimizer:
+    offload = set() if spec.strategy.engine == "deepspeed" else set(spec.memory.offload) - {"activations"}
     if offload & {"gradients", "weights"} and type(method).after_step is not Method.after_step:
         raise UnsupportedError(
             f"method={spec.method.name} needs its weights and gradients on the device. Offload less."
         )
 
     def build(groups: list[dict[str, Any]], lr: float) -> Optimizer:
-        built = build_optimizer(spec, groups, lr)
+        built = build_optimizer(spec, regroup(groups), lr)
         return StreamedOptimizer(built, offload, link_to(Placement.of(spec).device)) if offload else built
 
     optimizer = method.optimizer(model, spec, build)
@@ -39,7 +41,10 @@ def build_optimizer(spec: Spec, groups: list[dict[str, Any]], lr: float) -> Opti
     options = dict(spec.optimizer.args)
     for key in {"lr", "weight_decay"} & options.keys():
         raise InputError(f"optimizer.args.{key} would be overruled. Set the key {key} itself.")
-    if spec.fast and "fused" in inspect.signature(optimizer_class).parameters and "foreach" not in options:
+    can_fuse = "fused" in inspect.signature(optimizer_class).parameters
+    if spec.optimizer.target == "torch.optim.SGD" and (spec.tp > 1 or spec.strategy.engine == "fsdp"):
+        can_fuse = False  # Its fused kernel takes no DTensors.
+    if spec.fast and can_fuse and "foreach" not in options:
         options.setdefault("fused", True)
     try:
         optimizer: Optimizer = optimizer_class(groups, lr=lr, **options)

@@ -46,12 +46,13 @@ def _prepare(job: Job) -> Prepared:
         )
     exam = Exam(spec, corpus, tokenizer()) if spec.generates else None
     trainable = _try_method(job, model, steps)
-    build_optimizer(spec, [{"params": [torch.zeros(2, device=Placement.of(spec).device)]}], spec.learning_rate)
+    placement = Placement.of(spec)
+    device = placement.device if torch.accelerator.is_available() else "cpu"  # A login node may have none.
+    build_optimizer(spec, [{"params": [torch.zeros(2, device=device)]}], spec.learning_rate)
     for plugin in (*spec.callbacks.values(), *spec.loggers.values()):
         if plugin:
             user_code.load(plugin["_target_"])
 
-    placement = Placement.of(spec)
     peak = job.peak_tflops or spec.hardware.peak_tflops.get(spec.precision.dtype)
     if peak is None and placement.device.type == "cpu":
         peak = peak_tflops(placement.device, placement.products)

@@ -6,18 +6,18 @@ from statistics import fmean
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lexp.callbacks.monitor import log_figures
 from lexp.data.batches import HeldOutBatches
 from lexp.data.corpus import Corpus
 from lexp.evaluation.exam import Exam
 from lexp.evaluation.losses import losses_on
-from lexp.ops.forward import Forward
+from lexp.parallel.engine import Engine
 from lexp.results import atomic
 from lexp.results.folder import CellFolder
 from lexp.results.metrics import EVAL_ACCURACY_SERIES
 from lexp.results.record import Prediction, Scores
+from lexp.train.checkpoints import stop_if_asked
 from lexp.train.status import CellStatus
 
 
@@ -28,33 +28,34 @@ class ValidationAccuracy(Callback):
         self._exam = exam
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        def stop_if_asked(_: int) -> None:
-            if trainer.received_sigterm:
-                raise SIGTERMException
-
+        engine = pl_module.engine
         if pl_module.first_step < trainer.global_step < pl_module.steps.total:
-            answers = self._exam.sit(pl_module.model, pl_module.forward_pass.placement, "validation", stop_if_asked)
+            placement = engine.forward.placement
+            answers = self._exam.sit(pl_module.model, placement, "validation", lambda _: stop_if_asked(engine), engine)
             accuracy = fmean(answer.score for answer in answers)
             pl_module.log("eval_accuracy", accuracy, logger=False)
             log_figures(trainer, {EVAL_ACCURACY_SERIES: accuracy})
 
 
 def final_scores(
-    forward: Forward, corpus: Corpus, exam: Exam | None, batch: int, enter: Callable[[str], None]
+    engine: Engine, corpus: Corpus, exam: Exam | None, batch: int, enter: Callable[[str], None]
 ) -> tuple[Scores, list[Prediction]]:
     def say_progress(name: str, total: int, done: int) -> None:
         enter(f"answering {name} questions ({done}/{total})")
 
+    forward = engine.forward
     forward.model.eval()
     scores, predictions = Scores(), []
     if exam is not None:
         for name, questions in exam.questions.items():
-            answers = exam.sit(forward.model, forward.placement, name, partial(say_progress, name, len(questions)))
+            answers = exam.sit(
+                forward.model, forward.placement, name, partial(say_progress, name, len(questions)), engine
+            )
             scores.marks[name] = [answer.score for answer in answers]
             predictions += answers
     if corpus.unrelated is not None:
         enter("measuring forgetting")
-        scores.unrelated_loss = losses_on(forward, HeldOutBatches(corpus.unrelated, batch)).mean
+        scores.unrelated_loss = losses_on(forward, HeldOutBatches(corpus.unrelated, batch, engine.seat), engine).mean
     return scores, predictions
 
 

@@ -6,20 +6,27 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lexp.results.folder import CellFolder
-from lexp.results.record import Status
+from lexp.results.record import Progress, Result
+from lexp.spec.job import GaveUp, Report
 from lexp.spec.secrets import redact
+from lexp.train.lifeline import Lifeline
 
 
 class CellStatus(Callback):
-    def __init__(self, folder: CellFolder, secrets: list[str]) -> None:
-        progress = folder.progress()
+    """Only the leading rank writes. A rank with peers tells the sweep why it gave up, as theirs may be the cause."""
+
+    def __init__(
+        self, folder: CellFolder, secrets: list[str], leads: bool = True, to_sweep: Lifeline | None = None
+    ) -> None:
+        progress = folder.progress() if leads else Progress(draft=Result())
         assert progress is not None, "the sweep writes the draft before it starts a worker"
         self._folder, self._progress, self._secrets = folder, progress, secrets
+        self._leads, self._to_sweep = leads, to_sweep
         self.draft = progress.draft
         self._started = time.monotonic()
         self._earlier_seconds = self.draft.metrics.get("total_time_sec") or 0.0
@@ -30,7 +37,8 @@ class CellStatus(Callback):
         with self._lock:
             self._progress.phase, self._progress.steps = phase, steps or self._progress.steps
             self.measure({})
-            self._folder.write_progress(self._progress)
+            if self._leads:
+                self._folder.write_progress(self._progress)
 
     @contextmanager
     def during(self, phase: str) -> Iterator[None]:
@@ -43,12 +51,17 @@ class CellStatus(Callback):
         seconds = self._earlier_seconds + time.monotonic() - self._started
         self.draft.measure({**figures, "total_time_sec": seconds})
 
-    def finish(self, status: Status, error: str | None = None) -> NoReturn:
-        """Write the result and end the process."""
+    def finish(self, status: GaveUp | Literal["ok"], error: str | None = None, lost_peer: bool = False) -> NoReturn:
+        """Leave the result, and end the process."""
+        error = error and redact(error, self._secrets)
         with self._lock:
             try:
                 self.measure({})
-                self._folder.finish(self.draft, status, error and redact(error, self._secrets))
+                if status != "ok" and self._to_sweep is not None:
+                    self._to_sweep.say(Report(status=status, error=error or "", lost_peer=lost_peer))
+                    self.enter(self._progress.phase)
+                elif self._leads:
+                    self._folder.finish(self.draft, status, error)
             except OSError as failure:
                 with suppress(OSError):
                     print(f"The result could not be written: {failure}", file=sys.stderr, flush=True)

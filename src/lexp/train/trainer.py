@@ -1,6 +1,6 @@
 """Configure Lightning's Trainer for a cell."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,31 +8,14 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lexp.devices.precision import Placement
+from lexp.parallel.engine import Engine
 from lexp.results.folder import CellFolder
 from lexp.spec import user_code
 from lexp.spec.schema import Spec
 from lexp.train.checkpoint_files import AtomicCheckpointIO
 from lexp.train.logger import CellLogger
-
-
-class _OneDevice(SingleDeviceStrategy):
-    def teardown(self) -> None:
-        """Lightning would copy the model and optimizer to the host, which may not hold them."""
-
-
-class _Offloading(_OneDevice):
-    """Leaves everything where assembly put it, which for offloaded tensors is the host."""
-
-    def model_to_device(self) -> None:
-        assert self.lightning_module is not None
-        self.lightning_module._device = self.root_device
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
-            optimizer.load_state_dict(state)
 
 
 class _LossScaling(MixedPrecision):
@@ -42,24 +25,27 @@ class _LossScaling(MixedPrecision):
         yield
 
 
-def build_trainer(spec: Spec, folder: CellFolder, steps: int, callbacks: Sequence[Callback]) -> Trainer:
+def build_trainer(spec: Spec, engine: Engine, folder: CellFolder, steps: int, callbacks: Sequence[Callback]) -> Trainer:
     placement = Placement.of(spec)
     # Named, so that Lightning does not take a Slurm allocation for a multi-process job.
-    plugins: list[Any] = [LightningEnvironment(), AtomicCheckpointIO()]
+    plugins: list[Any] = [LightningEnvironment(), AtomicCheckpointIO(mmap=spec.ranks > 1)]
     if placement.products == torch.float16:
         kind = placement.device.type
         plugins.append(_LossScaling("16-mixed", kind, torch.amp.GradScaler(kind)))
+    own = [logger for logger in spec.loggers.values() if logger]
     return Trainer(
         accelerator=placement.device.type,
-        devices=1,
-        strategy=(_Offloading if spec.memory.offload else _OneDevice)(placement.device),
+        devices=spec.devices,
+        num_nodes=spec.nodes,
+        strategy=engine,
+        use_distributed_sampler=False,  # It would repeat examples to fill the last batch.
         plugins=plugins,
         max_steps=steps,
         max_epochs=-1,
         num_sanity_val_steps=-1,  # The whole held-out set, which gives the loss before training.
         check_val_every_n_epoch=None,
         callbacks=list(callbacks),
-        logger=[CellLogger(folder), *(user_code.instantiate(logger) for logger in spec.loggers.values() if logger)],
+        logger=[CellLogger(folder), *map(user_code.instantiate, own)] if engine.seat.leads else False,
         log_every_n_steps=1,
         default_root_dir=folder.path,
         # A user's own ModelCheckpoint is allowed; Lightning's default one is not wanted.

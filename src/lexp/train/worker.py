@@ -1,30 +1,37 @@
 """A worker's entry. It needs only its job: no Hydra, no MLflow and no network."""
 
 import os
-import signal
-import sys
-import threading
-from typing import IO
+import socket
+import traceback
 
-from lexp.spec.job import Job
+import torch
+
+from lexp.spec.job import Report
 from lexp.train.baseline import score_untrained
 from lexp.train.cell import run_cell
+from lexp.train.lifeline import Lifeline
+from lexp.train.outcome import classify, lost_peer
 from lexp.train.prepare import prepare
 
 
-def work(channel: IO[bytes]) -> None:
-    """Read one job from `channel`, whose closing then means that the sweep has gone."""
-    job = Job.model_validate_json(channel.readline())
-    threading.Thread(target=_end_with, args=[channel.fileno()], name="lifeline", daemon=True).start()
-    {"prepare": prepare, "baseline": score_untrained, "train": run_cell}[job.task](job)
-
-
-def _end_with(descriptor: int) -> None:
-    os.read(descriptor, 1)
-    if os.getpgrp() == os.getpid():  # Started any other way, the group is somebody else's.
-        os.killpg(0, signal.SIGKILL)
-    os._exit(1)
+def work() -> None:
+    """Standard input is a socket to the sweep."""
+    lifeline = Lifeline(socket.socket(fileno=os.dup(0)))
+    job = lifeline.job
+    if job.cores and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, job.cores)
+    if job.threads and job.threads != torch.get_num_threads():
+        torch.set_num_threads(job.threads)
+    if job.task == "train":
+        run_cell(job, lifeline)
+    try:
+        (prepare if job.task == "prepare" else score_untrained)(job)
+    except Exception as error:
+        traceback.print_exc()
+        status, reason = classify(error)
+        lifeline.say(Report(status=status, error=reason, lost_peer=lost_peer(error)))
 
 
 if __name__ == "__main__":
-    work(sys.stdin.buffer)
+    work()
+    os._exit(0)

@@ -1,0 +1,3 @@
+# ZeRO-1: the replicas divide the optimizer's state.
+engine: deepspeed
+stage: 1

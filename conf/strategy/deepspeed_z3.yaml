@@ -1,0 +1,3 @@
+# ZeRO-3: the replicas divide the weights too.
+engine: deepspeed
+stage: 3

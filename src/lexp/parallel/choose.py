@@ -1,0 +1,19 @@
+"""The strategy for a job."""
+
+from lexp.devices.precision import Placement
+from lexp.parallel.ddp import Replicated
+from lexp.parallel.engine import Engine, OneDevice
+from lexp.parallel.mesh import Meshed
+from lexp.spec.job import Job
+
+
+def engine_for(job: Job) -> Engine:
+    """With several ranks, this waits for them all."""
+    spec = job.spec
+    if spec.strategy.engine == "deepspeed":
+        from lexp.parallel.zero import Zero
+
+        return Zero(job)
+    if spec.splits_model:
+        return Meshed(job)
+    return Replicated(job) if spec.strategy.engine == "ddp" else OneDevice(Placement.of(spec).device)

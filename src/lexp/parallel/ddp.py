@@ -1,0 +1,49 @@
+"""Lightning's DDP: each replica holds the whole model."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.optim import Optimizer
+
+from lexp.data.batches import Step
+from lexp.data.micro_batch import MicroBatch
+from lexp.parallel.ranks import OnRanks
+
+
+class Replicated(OnRanks):
+    def configure_ddp(self) -> None:
+        model = self.forward.model
+        self._try_a_pass()
+        has_unused = any(p.requires_grad and p.grad is None for p in model.parameters())
+        model.zero_grad()
+        self._ddp_kwargs = {
+            "find_unused_parameters": self.on_any_rank(has_unused)[0],
+            "gradient_as_bucket_view": True,
+            # The ranks loaded the same weights and drew the same adapters.
+            "init_sync": False,
+            "broadcast_buffers": False,
+        }
+        super().configure_ddp()
+        # DDP orders its buckets anew after its first pass. A resumed run must sum in the same order from its start.
+        self._try_a_pass()
+        model.zero_grad(set_to_none=False)
+
+    def rehearse(self, step: Step) -> None:
+        self.accumulate(step)
+        self.after_update(self.optimizers[0])
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        """The gradients are views of DDP's buckets, and would otherwise be made a second time."""
+        if gradients := [p.grad for p in self.forward.model.parameters() if p.grad is not None]:
+            torch._foreach_zero_(gradients)
+
+    def _pass(self, is_last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if is_last else self.block_backward_sync()
+
+    def _try_a_pass(self) -> None:
+        with isolate_rng(), torch.compiler.set_stance("force_eager"), self.forward.active():
+            loss = self.forward.losses(MicroBatch.filler()).total
+            self.pre_backward(loss)
+            loss.backward()

@@ -1,0 +1,186 @@
+"""One strategy for FSDP2, tensor parallel and pipelines, alone or together, on a (pp, dp, tp) mesh."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.utils import get_total_norm
+from torch.optim import Optimizer
+
+from lexp.data.batches import Step
+from lexp.data.micro_batch import MicroBatch
+from lexp.devices.shards import shard_of
+from lexp.evaluation.team import Item
+from lexp.models.structure import find_head
+from lexp.ops.clipping import scale_down
+from lexp.ops.forward import Forward
+from lexp.parallel import tensor
+from lexp.parallel.engine import Groups
+from lexp.parallel.group import sum_in_place
+from lexp.parallel.pieces import Pieces
+from lexp.parallel.ranks import OnRanks, Root
+from lexp.parallel.source import Source
+from lexp.parallel.stage import Stage
+from lexp.spec.job import Job
+
+
+class Meshed(OnRanks):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        seat, kind = self.seat, self.placement.device.type
+        self._mesh = init_device_mesh(kind, (seat.pp, seat.replicas, seat.tp), mesh_dim_names=("pp", "dp", "tp"))
+        self._shards = self.in_lockstep = self.spec.strategy.engine == "fsdp"
+        self.averaged_over = seat.replicas if self._shards else 1
+
+    def adopt(self, forward: Forward, source: Source | None) -> None:
+        assert source is not None
+        model, seat, head = forward.model, self.seat, find_head(forward.model)
+        assert head is not None
+        forward = tensor.slice_layers(forward, self._mesh["tp"]) if seat.tp > 1 else forward
+        self._stage = stage = Stage(forward, seat, self._mesh.get_group("pp")) if seat.pp > 1 else None
+        on_stage = stage.weights() if stage else set(model.parameters())
+        own = {name for name, parameter in model.named_parameters() if parameter in on_stage}
+        is_tied = stage and head.weight is model.get_input_embeddings().weight and head.weight.requires_grad
+
+        def keep(name: str, weight: Tensor) -> Tensor | None:
+            if name not in own:
+                return None
+            return tensor.slice_of(name, weight, self._mesh["tp"]) if seat.tp > 1 else weight
+
+        for block in source.deal(model, self.placement.device, keep):
+            if self._shards and not next(block.parameters()).is_meta:
+                self._shard(block, is_block=True)
+        self.forward, self._source, self._root = stage.cut(forward) if stage else forward, source, Root(model)
+        if self._shards:
+            self._shard(self._root, is_block=False)
+
+        # The last stage's head is a copy of the first's embeddings. It sends its gradient there, and gets the update.
+        self._tied: Any = None
+        if is_tied and stage is not None and (stage.is_first or stage.is_last):
+            self._tied = (model.get_input_embeddings() if stage.is_first else head).weight
+        self._copy = self._tied if seat.stage else None
+        self._pieces = Pieces({name: p for name, p in model.named_parameters() if p is not self._copy}, seat)
+        if stage is not None:
+            from lexp.parallel.pipeline import Pipeline
+
+            self._pipeline = Pipeline(self._root, stage, padded=not forward.packed_attention)
+
+    def _shard(self, module: nn.Module, is_block: bool) -> None:
+        """Blocks travel in the type that autocast would give them. A pipeline would gather at every micro-batch."""
+        policy = MixedPrecisionPolicy(cast_forward_inputs=False)
+        if is_block and self.placement.mixed:
+            policy = replace(policy, param_dtype=self.placement.products, reduce_dtype=torch.float32)
+        reshard = is_block and self.seat.pp == 1
+        fully_shard(module, mesh=self._mesh["dp"], mp_policy=policy, reshard_after_forward=reshard)
+
+    def configure_ddp(self) -> None:
+        """The model is already laid out."""
+
+    def run(self, passes: Callable[[], Item]) -> Item:
+        self._root.passes = passes
+        found: Item = self._root()
+        if not torch.is_grad_enabled():  # With no backward pass, FSDP would keep weights that an update then outdates.
+            for module in self._root.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+        return found
+
+    def generating(self) -> AbstractContextManager[None]:
+        return self._stage.generating() if self._stage else nullcontext()
+
+    def accumulate(self, step: Step) -> Tensor:
+        loss = self._through_pipeline(step) if self._stage else super().accumulate(step)
+        if self._tied is not None:
+            self._fold_tied_gradient()
+        gradients = {name: shard_of(p.grad) for name, p in self._pieces.named.items() if p.grad is not None}
+        if self.seat.tp > 1:
+            partial = [gradient for name, gradient in gradients.items() if tensor.has_partial_gradient(name)]
+            sum_in_place(partial, self._mesh.get_group("tp"))
+        if self.seat.replicas > 1 and not self._shards:
+            sum_in_place(gradients.values(), self._mesh.get_group("dp"))
+        return loss
+
+    def _through_pipeline(self, step: Step) -> Tensor:
+        total = torch.zeros((), device=self.root_device)
+
+        def objective(batch: MicroBatch) -> Tensor:
+            losses = self.forward.losses(batch)
+            total.add_(losses.total.detach())
+            return self._objective(losses, batch, step)
+
+        with self.forward.active():
+            self._pipeline.run(step.micro_batches, objective)
+        return self._over_replicas(total) / step.trained_tokens
+
+    @contextmanager
+    def _pass(self, is_last: bool) -> Iterator[None]:
+        if isinstance(self._root, FSDPModule):
+            self._root.set_requires_gradient_sync(is_last or self.spec.strategy.shard_gradients)
+        yield
+
+    @torch.no_grad()
+    def _fold_tied_gradient(self) -> None:
+        gradient, stages = shard_of(self._tied.grad), self._mesh.get_group("pp")
+        if self._copy is None:
+            dist.recv(of_head := torch.empty_like(gradient), self.seat.peer_in(self.seat.pp - 1), stages)
+            gradient += of_head
+        else:
+            dist.send(gradient.contiguous(), self.seat.peer_in(0), stages)
+            self._copy.grad = None
+
+    @torch.no_grad()
+    def _renew_tied_copy(self) -> None:
+        if self._copy is not None:
+            dist.recv(shard_of(self._copy), self.seat.peer_in(0), self._mesh.get_group("pp"))
+        elif self._tied is not None:
+            dist.send(shard_of(self._tied), self.seat.peer_in(self.seat.pp - 1), self._mesh.get_group("pp"))
+
+    def parameter_groups(self, groups: Groups) -> Groups:
+        """A fused update takes the tensors of one mesh at a time."""
+        alike: dict[tuple[int, object], dict[str, Any]] = {}
+        for position, group in enumerate(groups):
+            for parameter in (parameter for parameter in group["params"] if parameter is not self._copy):
+                key = position, getattr(parameter, "device_mesh", None)
+                alike.setdefault(key, group | {"params": []})["params"].append(parameter)
+        return list(alike.values())
+
+    @torch.no_grad()
+    def clip(self, optimizer: Optimizer, limit: float | None) -> None:
+        by_copies: dict[int, list[Tensor]] = {}
+        for gradient in (p.grad for p in self._pieces.named.values() if p.grad is not None):
+            shards = gradient.device_mesh.size() if isinstance(gradient, DTensor) else 1
+            by_copies.setdefault(self.seat.replicas * self.seat.tp // shards, []).append(shard_of(gradient))
+        squares = torch.zeros((), device=self.root_device)
+        for copies, gradients in by_copies.items():
+            squares += get_total_norm(gradients).float().square() / copies
+        dist.all_reduce(squares)
+        self.gradient_norm = math.sqrt(float(squares))
+        scale_down([gradient for gradients in by_copies.values() for gradient in gradients], self.gradient_norm, limit)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        optimizer.zero_grad()
+        self._renew_tied_copy()
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        return self._pieces.weights(frozen_too=False)
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        self._pieces.load_weights(weights)
+        self._renew_tied_copy()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return self._pieces.optimizer_state(optimizer)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self._pieces.load_optimizer_state(self.optimizers[0], checkpoint["optimizer_states"][0])
+
+    def model_to_save(self) -> Any:
+        return self._source.refilled(self._pieces.weights(frozen_too=self.spec.method.trains_base))

@@ -1,0 +1,73 @@
+"""Run a step's micro-batches through torch's 1F1B schedule."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+from lexp.data.micro_batch import MicroBatch
+from lexp.parallel.ranks import Root
+from lexp.parallel.stage import Stage
+
+
+class Pipeline:
+    def __init__(self, root: Root, stage: Stage, padded: bool) -> None:
+        self._root, self._stage, self._padded = root, stage, padded
+        self._schedule = cache(self._new_schedule)
+
+    def run(self, batches: Sequence[MicroBatch], objective: Callable[[MicroBatch], Tensor]) -> None:
+        """`objective` runs the model. What it returns is differentiated on the last stage."""
+        stage, coming = self._stage, iter(batches)
+
+        def forward(arrived: Tensor | None = None) -> Tensor:
+            stage.arrived = arrived
+            loss = objective(next(coming))
+            leaving, stage.leaving = stage.leaving, None
+            return loss if leaving is None else leaving
+
+        schedule, runner = self._schedule(len(batches))
+        self._root.passes = forward
+        runner.shapes = [
+            (len(b.lengths), max(b.lengths), stage.width) if self._padded else (1, sum(b.lengths), stage.width)
+            for b in batches
+        ]
+        schedule.step(target=torch.zeros(len(batches)), return_outputs=False)
+
+    def _new_schedule(self, micro_batches: int) -> tuple[Schedule1F1B, "_RaggedStage"]:
+        stage = self._stage
+        # Given an example, torch makes no trial pass to find the shapes.
+        example = torch.zeros(1, 1, 1, dtype=stage.dtype, device=stage.device, requires_grad=True)
+        inputs = () if stage.is_first else (example,)
+        runner = _RaggedStage(
+            self._root, stage.seat.stage, stage.seat.pp, stage.device, inputs, example, group=stage.group
+        )
+        return Schedule1F1B(runner, micro_batches, loss_fn=lambda loss, _: loss, scale_grads=False), runner
+
+
+class _RaggedStage(PipelineStage):
+    """torch keeps a buffer of one shape for every micro-batch. Here each has its own, and only while in flight."""
+
+    shapes: list[tuple[int, int, int]]
+
+    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+        self._resize(self.args_recv_info, fwd_chunk_id, self.shapes[fwd_chunk_id])
+        return super().get_fwd_recv_ops(fwd_chunk_id)
+
+    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        self._resize(self.grad_recv_info, bwd_chunk_id, self.shapes[bwd_chunk_id])
+        return super().get_bwd_recv_ops(bwd_chunk_id)
+
+    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
+        super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+        self.bwd_cache[bwd_chunk_id] = tuple(g if g is None else g.contiguous() for g in self.bwd_cache[bwd_chunk_id])
+        for receiving in (self.args_recv_info, self.grad_recv_info):
+            self._resize(receiving, bwd_chunk_id, (0, 0, 0))
+
+    @staticmethod
+    def _resize(receiving: dict[int, Any], chunk: int, shape: tuple[int, int, int]) -> None:
+        for info in receiving.get(chunk, ()):
+            info.buffer = info.buffer.new_empty(shape)

@@ -1,0 +1,58 @@
+"""What all the strategies with a process group share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor, nn
+
+from lexp.devices.precision import Placement
+from lexp.evaluation.team import Item
+from lexp.parallel import group
+from lexp.parallel.engine import Engine
+from lexp.spec.job import Job
+
+
+class OnRanks(Engine, DDPStrategy):
+    """The ranks were started with their environment set, so Lightning launches nothing."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.spec, self.seat, self.placement = job.spec, job.seat, Placement.of(job.spec)
+        self.averaged_over = self.seat.replicas
+        group.join(self.seat, job.meeting, self.placement.device)
+
+    def from_leader(self, make: Callable[[], Item]) -> Item:
+        return group.from_leader(make)
+
+    def from_each_rank(self, own: Item) -> list[Item]:
+        return group.from_each_rank(own)
+
+    def collect(self, own: Item) -> list[Item]:
+        return [found[0] for found in group.from_each_rank([own] * self.seat.speaks_for_replica) if found]
+
+    def on_any_rank(self, *flags: bool) -> list[bool]:
+        dist.all_reduce(raised := torch.tensor(flags, dtype=torch.int32))
+        return [bool(count) for count in raised]
+
+    def barrier(self, *_: Any, **__: Any) -> None:
+        self.on_any_rank(False)
+
+    def _over_replicas(self, value: Tensor) -> Tensor:
+        dist.all_reduce(own := value if self.seat.speaks_for_replica else torch.zeros_like(value))
+        return own
+
+
+class Root(nn.Module):
+    """What an engine wraps. The head's loss and a learned prompt use weights outside the model's own forward."""
+
+    passes: Callable[..., Any]
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.passes(*inputs)

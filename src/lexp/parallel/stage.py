@@ -1,0 +1,133 @@
+"""Cut a model down to one pipeline stage. Its forward still runs, so masks, positions and generation are its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import Cache
+
+from lexp.models.structure import find_blocks, find_transformer, logical_size
+from lexp.ops.forward import Forward
+from lexp.ops.head import ChunkedHead, LogitRule
+from lexp.spec.seat import Seat
+
+
+def blocks_per_stage(blocks: int, stages: int, head_in_blocks: float) -> list[int]:
+    """As even in work as they can be, with the head's counted. Ties go to later stages, which hold less."""
+    counts = [1] * stages
+    for _ in range(blocks - stages):
+        work = [*counts[:-1], counts[-1] + head_in_blocks]
+        counts[min(reversed(range(stages)), key=work.__getitem__)] += 1
+    return counts
+
+
+class Stage:
+    """In training, the schedule carries the hidden states between stages. Otherwise the stages send them themselves."""
+
+    def __init__(self, forward: Forward, seat: Seat, group: dist.ProcessGroup) -> None:
+        self.seat, self.group, self.device = seat, group, forward.placement.device
+        self.is_first, self.is_last = seat.stage == 0, seat.stage == seat.pp - 1
+        self.arrived: Tensor | None = None
+        self.leaving: Tensor | None = None
+        self.shares_logits = False
+        transformer: Any = find_transformer(forward.model)
+        self._transformer = transformer
+        self._blocks = find_blocks(forward.model)
+        embeddings, head = transformer.get_input_embeddings(), transformer.get_output_embeddings()
+        self.vocabulary, self.width = embeddings.weight.shape
+        self.dtype = embeddings.weight.dtype
+        head_in_blocks = head.weight.numel() / sum(map(logical_size, self._blocks[0].parameters()))
+        ends = [0, *accumulate(blocks_per_stage(len(self._blocks), seat.pp, head_in_blocks))]
+        self._own = range(ends[seat.stage], ends[seat.stage + 1])
+
+    def weights(self) -> set[Tensor]:
+        own = [self._blocks[index] for index in self._own]
+        own += [self._transformer.get_input_embeddings()] if self.is_first else []
+        own += [self._transformer.model.norm, self._transformer.lm_head] if self.is_last else []
+        return {parameter for module in own for parameter in module.parameters()}
+
+    def cut(self, forward: Forward) -> Forward:
+        transformer, inner = self._transformer, self._transformer.model
+        for index in range(len(self._blocks)):
+            if index not in self._own:
+                inner.layers[index] = _AbsentBlock(index)
+        if not self.is_first:
+            inner.embed_tokens = _Inlet(self)
+        if not self.is_last:
+            inner.norm, transformer.lm_head = _Outlet(self), _AbsentHead(self)
+        transformer.lm_head.register_forward_hook(self._share_logits)
+        return (
+            forward
+            if self.is_last
+            else replace(forward, head=_NoLoss(transformer.lm_head, LogitRule(), None, self.dtype))
+        )
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        """Every stage gets the logits, and so picks the same next token."""
+        self.shares_logits = True
+        try:
+            yield
+        finally:
+            self.shares_logits = False
+
+    def _share_logits(self, _: nn.Module, __: Any, logits: Tensor) -> Tensor:
+        if self.shares_logits:
+            dist.broadcast(logits := logits.float().contiguous(), self.seat.peer_in(self.seat.pp - 1), self.group)
+        return logits
+
+
+class _AbsentBlock(nn.Module):
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self._index = index
+
+    def forward(self, hidden: Tensor, **options: Any) -> Tensor:
+        for cache in options.values():
+            if isinstance(cache, Cache):  # Masks and positions go by the length of the cache's first layers.
+                marks = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
+                cache.update(marks, marks, self._index)
+        return hidden
+
+
+class _End(nn.Module):
+    def __init__(self, stage: Stage) -> None:
+        super().__init__()
+        self._stage = stage
+
+
+class _Inlet(_End):
+    def forward(self, tokens: Tensor) -> Tensor:
+        stage = self._stage
+        hidden, stage.arrived = stage.arrived, None
+        if hidden is None:
+            hidden = torch.empty(*tokens.shape, stage.width, dtype=stage.dtype, device=stage.device)
+            dist.recv(hidden, stage.seat.peer_in(stage.seat.stage - 1), stage.group)
+        return hidden
+
+
+class _Outlet(_End):
+    def forward(self, hidden: Tensor) -> Tensor:
+        stage, leaving = self._stage, hidden.to(self._stage.dtype).contiguous()
+        if torch.is_grad_enabled():
+            stage.leaving = leaving
+        else:
+            dist.send(leaving, stage.seat.peer_in(stage.seat.stage + 1), stage.group)
+        return hidden.detach()
+
+
+class _AbsentHead(_End):
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden.new_empty(*hidden.shape[:-1], self._stage.vocabulary)
+
+
+@dataclass(frozen=True)
+class _NoLoss(ChunkedHead):
+    def loss(self, hidden_NH: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor]:
+        nothing_N = hidden_NH.new_zeros(len(targets_N), dtype=torch.float32)
+        return nothing_N.sum(), nothing_N

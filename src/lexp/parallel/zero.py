@@ -1,0 +1,192 @@
+"""DeepSpeed's ZeRO, stages 1 to 3.
+
+Lightning's own DeepSpeed strategy refuses CPUs, and makes a whole step one forward pass of the engine, which ZeRO-3
+cannot follow through several backward passes.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lexp.data.batches import Step
+from lexp.evaluation.team import Item
+from lexp.models.structure import find_blocks, find_head
+from lexp.ops.forward import Forward
+from lexp.parallel.engine import require_shape
+from lexp.parallel.group import to_leader
+from lexp.parallel.ranks import OnRanks, Root
+from lexp.parallel.source import Source
+from lexp.spec.errors import InputError, UnsupportedError, one_line
+from lexp.spec.job import Job
+
+_SMALLEST_BUCKET = 2**16
+
+
+class Zero(OnRanks):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        # Its shared-memory collectives would compile for minutes on a CPU.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.utils.logger.setLevel(logging.WARNING)
+        deepspeed.init_distributed(torch.distributed.get_default_backend_for_device(self.placement.device))
+        self._stage = self.spec.strategy.stage
+        self.in_lockstep = self._stage == 3
+        # DeepSpeed's mixed precision has the model in bf16, and divides the fp32 masters. Adapters need none of that.
+        self._has_masters = self.placement.mixed and self.spec.method.trains_base
+
+    def adopt(self, forward: Forward, source: Source | None) -> None:
+        self.forward, self._source, self._root = forward, source, Root(forward.model)
+        self._config = self._settings()
+        self._shapes = {name: parameter.shape for name, parameter in forward.model.named_parameters()}
+        if source is None:
+            return
+
+        def keep(_: str, weight: Tensor) -> Tensor:
+            return weight.to(self.placement.products) if self._has_masters else weight
+
+        for block in source.deal(forward.model, self.placement.device, keep):
+            deepspeed.zero.Init(module=block, config_dict_or_path=self._config)
+        deepspeed.zero.Init(module=self._root, config_dict_or_path=self._config)
+        if forward.head is not None:
+            for parameter in (find_head(forward.model) or self._root).parameters():
+                deepspeed.zero.register_external_parameter(self._root, parameter)
+
+    def _settings(self) -> dict[str, Any]:
+        """DeepSpeed's own buckets take gigabytes whatever the model. These hold about a block."""
+        model, offload = self.forward.model, self.spec.memory.offload
+        block = list((find_blocks(model) or [model])[0].parameters())
+        size = max(_SMALLEST_BUCKET, sum(parameter.numel() for parameter in block))
+        trained = max(_SMALLEST_BUCKET, sum(parameter.numel() for parameter in block if parameter.requires_grad))
+        on_host = {"device": "cpu", "pin_memory": self.placement.device.type != "cpu"}
+        zero = {
+            "stage": self._stage,
+            "reduce_bucket_size": trained,
+            "overlap_comm": self.placement.device.type != "cpu",
+            "stage3_prefetch_bucket_size": size,
+            "stage3_max_reuse_distance": 0,
+            "stage3_param_persistence_threshold": 0,
+            "offload_optimizer": on_host if "optimizer" in offload else None,
+            "offload_param": on_host if "weights" in offload else None,
+        }
+        return {
+            "train_micro_batch_size_per_gpu": self.spec.batch,
+            "gradient_clipping": self.spec.clip or 0,
+            "bf16": {"enabled": self._has_masters},
+            "data_types": {"grad_accum_dtype": None},
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+            "zero_optimization": {key: value for key, value in zero.items() if value is not None}
+            | self.spec.strategy.zero,
+        }
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        self.model_to_device()
+        self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        try:
+            self._engine = deepspeed.initialize(model=self._root, optimizer=self.optimizers[0], config=self._config)[0]
+        except ValueError as error:
+            raise InputError(f"DeepSpeed refuses its settings; see strategy.zero. {one_line(error)}") from error
+
+    def run(self, passes: Callable[[], Item]) -> Item:
+        self._root.passes = passes
+        found: Item = self._engine()
+        return found
+
+    @contextmanager
+    def _pass(self, is_last: bool) -> Iterator[None]:
+        self._engine.set_gradient_accumulation_boundary(is_last)
+        yield
+
+    def _differentiate(self, objective: Tensor) -> None:
+        self._engine.backward(objective)
+
+    def add_penalty(self, penalty: Tensor) -> None:
+        raise UnsupportedError("DeepSpeed takes no penalty beside the loss. Use strategy=ddp.")
+
+    def rehearse(self, step: Step) -> None:
+        """The engine cannot forget gradients, so these are all zero."""
+        with self.forward.active():
+            for batch in step.micro_batches:
+                with self._pass(is_last=False):
+                    self._differentiate(0 * self.run(partial(self.forward.losses, batch)).total)
+
+    def clip(self, optimizer: Optimizer, limit: float | None) -> None:
+        """The engine clips as it updates."""
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *_: Any, **__: Any) -> None:
+        assert self.lightning_module is not None
+        closure()
+        self.precision_plugin._after_closure(self.lightning_module, optimizer)
+        self._engine.step()
+        norm = self._engine.get_global_grad_norm()
+        self.gradient_norm = float(norm) if self._engine.was_step_applied() and norm >= 0 else math.inf
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        """The engine has cleared the gradients."""
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        return self._whole(frozen_too=False)
+
+    @torch.no_grad()
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        for name, saved in weights.items():
+            require_shape(name, saved, self._shapes[name])
+            parameter = self.forward.model.get_parameter(name)
+            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+                parameter.copy_(saved)
+            safe_set_full_fp32_param(parameter, saved.to(parameter.device))
+
+    @torch.no_grad()
+    def _whole(self, frozen_too: bool) -> dict[str, Tensor]:
+        found = {}
+        for name, parameter in self.forward.model.named_parameters():
+            if parameter.requires_grad:
+                whole = safe_get_full_fp32_param(parameter)
+            elif frozen_too:
+                with deepspeed.zero.GatheredParameters(parameter):
+                    whole = parameter.detach().clone()
+            else:
+                continue
+            if self.seat.leads:
+                found[name] = whole.detach().cpu()
+        return found
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Each rank's flat partition, so resuming needs as many ranks."""
+        return {"partitions": to_leader(self._engine.optimizer.state_dict()[self._state_key])}
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        own = checkpoint["optimizer_states"][0]["partitions"][self.seat.rank]
+        state = self._engine.optimizer.state_dict() | {self._state_key: own}
+        self._engine.optimizer.load_state_dict([state] * self.seat.ranks, load_from_fp32_weights=True)
+
+    @property
+    def _state_key(self) -> str:
+        return "optimizer_state_dict" if self._stage == 3 else "base_optimizer_state"
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True
+
+    def model_to_save(self) -> Any:
+        if self._source is not None:
+            return self._source.refilled(self._whole(frozen_too=self.spec.method.trains_base))
+        for name, master in self._whole(frozen_too=False).items() if self._has_masters else ():
+            self.forward.model.get_parameter(name).data = master
+        return self.forward.model
+
+    def weight_bytes(self) -> int:
+        return sum(getattr(p, "ds_tensor", p).nbytes for p in self.forward.model.parameters())

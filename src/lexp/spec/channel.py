@@ -1,0 +1,40 @@
+"""JSON messages over a socket, one on each line."""
+
+import json
+import select
+import socket
+from typing import Any
+
+Message = dict[str, Any]
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self.is_open = connection, True
+        self._unread = b""
+
+    def fileno(self) -> int:
+        return self.connection.fileno()
+
+    def send(self, message: Message) -> None:
+        """If the other end has gone, `receive` will show it."""
+        try:
+            self.connection.sendall(json.dumps(message).encode() + b"\n")
+        except OSError:
+            return
+
+    def receive(self) -> list[Message]:
+        """The messages that have come, without waiting for any."""
+        while self.is_open and select.select([self], [], [], 0)[0]:
+            try:
+                arrived = self.connection.recv(2**16)
+            except OSError:
+                arrived = b""
+            self._unread += arrived
+            self.is_open = bool(arrived)
+        *whole, self._unread = self._unread.split(b"\n")
+        return [json.loads(line) for line in whole]
+
+    def close(self) -> None:
+        self.is_open = False
+        self.connection.close()

@@ -1,0 +1,86 @@
+"""Ask Slurm about a cell's job. This goes by `squeue`, since `sacct` needs a database that a cluster may not have."""
+
+import getpass
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+from lexp.results.folder import CellFolder
+
+_ENDED = {
+    "COMPLETED",
+    "FAILED",
+    "CANCELLED",
+    "TIMEOUT",
+    "OUT_OF_MEMORY",
+    "DEADLINE",
+    "BOOT_FAIL",
+    "NODE_FAIL",
+    "PREEMPTED",
+}
+# Often at first, and then rarely, to spare the controller.
+_LEAST_SEC, _MOST_SEC, _SHARE_OF_AGE = 2, 30, 0.02
+
+
+class Ticket(BaseModel):
+    """A job array's unique name, and a cell's place in it."""
+
+    name: str
+    index: int
+
+
+@dataclass(frozen=True)
+class Listed:
+    id: str
+    state: str
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED
+
+
+@dataclass
+class Listing:
+    """One array's jobs, as last seen."""
+
+    name: str
+    jobs: dict[int, Listed] = field(default_factory=dict)
+    looks: int = 0
+    """How many times Slurm has answered."""
+    _first: float = field(default_factory=time.monotonic)
+    _next: float = 0.0
+
+    def refresh(self, at_once: bool = False) -> None:
+        if (now := time.monotonic()) < self._next and not at_once:
+            return
+        self._next = now + min(_MOST_SEC, max(_LEAST_SEC, _SHARE_OF_AGE * (now - self._first)))
+        query = ["squeue", "--noheader", "--array", "--states=all", "--format=%K %i %T", f"--name={self.name}"]
+        with suppress(OSError, subprocess.SubprocessError):  # A busy controller is asked again later.
+            answer = subprocess.run(
+                [*query, f"--user={getpass.getuser()}"], capture_output=True, text=True, check=True, timeout=60
+            )
+            rows = [line.split() for line in answer.stdout.splitlines()]
+            self.jobs = {int(index) if index.isdecimal() else 0: Listed(job, state) for index, job, state in rows}
+            self.looks += 1
+
+
+_listings: dict[str, Listing] = {}
+
+
+def listing(name: str) -> Listing:
+    found = _listings.setdefault(name, Listing(name))
+    found.refresh()
+    return found
+
+
+def is_queued(folder: CellFolder) -> bool:
+    """Whether a job that an earlier command submitted is still to write to this folder."""
+    try:
+        ticket = Ticket.model_validate_json(folder.slurm_file.read_bytes())
+    except (OSError, ValueError):
+        return False
+    job = listing(ticket.name).jobs.get(ticket.index)
+    return job is not None and not job.has_ended

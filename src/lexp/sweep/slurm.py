@@ -1,0 +1,198 @@
+"""Run each cell as a Slurm job. The jobs write to the cells' folders, and this process alone to MLflow."""
+
+import re
+import signal
+import subprocess
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lexp.results import atomic
+from lexp.results.folder import CellFolder
+from lexp.results.record import Result, Status
+from lexp.spec.errors import InputError
+from lexp.spec.job import Job
+from lexp.spec.machine import Device, choose_device
+from lexp.spec.schema import Spec
+from lexp.sweep.cell import Cell
+from lexp.sweep.crew import last_words
+from lexp.sweep.display import Display
+from lexp.sweep.queue import Listed, Ticket, listing
+from lexp.sweep.site import Site
+from lexp.sweep.supervise import Attempt
+from lexp.sweep.workers import Workers
+
+_CPUS_FOR_A_GPU = 4
+# A shared file system can be this slow to show a file that another machine wrote.
+_RESULT_WAIT_SEC = 90
+_STATUSES: dict[str, Status] = {
+    "CANCELLED": "interrupted",
+    "PREEMPTED": "interrupted",
+    "TIMEOUT": "timeout",
+    "OUT_OF_MEMORY": "oom",
+}
+
+Submit = Callable[[dict[str, Any], list[Job], Path], "subprocess.Popen[bytes]"]
+"""Takes changes to the launcher's settings, the jobs, and a log. The process that it starts fails if Slurm refuses."""
+
+
+@dataclass
+class _Array:
+    """Cells that need the same resources."""
+
+    name: str
+    resources: dict[str, Any]
+    jobs: list[Job] = field(default_factory=list)
+    submitter: "subprocess.Popen[bytes] | None" = None
+    was_seen: bool = False
+
+    @property
+    def log(self) -> Path:
+        return self.jobs[0].folder.parent / ".submitit" / f"{self.name}.log"
+
+    def job(self, index: int) -> Listed | None:
+        """None until Slurm lists the array."""
+        if self.submitter is None:
+            return None
+        has_quit, found = self.submitter.poll() is not None, listing(self.name)
+        if has_quit and not self.was_seen:
+            found.refresh(at_once=True)
+        self.was_seen |= bool(found.jobs)
+        if self.was_seen or has_quit:
+            return found.jobs.get(
+                index, Listed("", "COMPLETED" if self.was_seen or not self.submitter.returncode else "REFUSED")
+            )
+        return None
+
+
+class Slurm(Site):
+    in_order = False
+
+    def __init__(self, workers: Workers, display: Display, settings: dict[str, Any], submit: Submit) -> None:
+        """`settings` are the launcher's."""
+        super().__init__(workers, display)
+        self._settings, self._submit = settings, submit
+        self._arrays: list[_Array] = []
+        self._in_queue: set[Cell] = set()
+        # A lost connection then leaves the jobs running, for the same command to find.
+        if threading.current_thread() is threading.main_thread() and callable(signal.getsignal(signal.SIGHUP)):
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+    def device_for(self, spec: Spec) -> Device:
+        """A named card is taken on trust, and checked on the node. Anything else is taken to be like this machine."""
+        hardware, settings = spec.hardware, self._settings
+        if hardware.kind == "cuda":
+            rates = hardware.peak_tflops
+            return Device(
+                kind="cuda", name=hardware.name, native_bf16="bf16" in rates, native_fp8="fp8" in rates, nodes=None
+            )
+        device = choose_device(hardware, self.workers.machine)
+        if device.kind == "cpu" and hardware.kind == "auto" and self._asks_for_gpus:
+            raise InputError(
+                "The jobs ask for GPUs, and this machine has none to go by. Name the card, as in hardware=h100-sxm."
+            )
+        if settings["nodes"] not in (1, spec.nodes):
+            raise InputError(f"hydra.launcher.nodes would be overruled. Set nodes={settings['nodes']} instead.")
+        threads = device.threads and self._cpus(spec.devices, device.kind)
+        return device.model_copy(update={"count": None, "nodes": None, "threads": threads}).shared_by(spec.devices)
+
+    def reserve(self, cell: Cell) -> bool:
+        if has_room := len(self._in_queue) < self._settings["array_parallelism"]:
+            self._in_queue.add(cell)
+        return bool(has_room)
+
+    def release(self, cell: Cell) -> None:
+        self._in_queue.discard(cell)
+
+    def start(self, cell: Cell, job: Job) -> Attempt:
+        spec, kind = cell.spec, cell.device.kind
+        # One task on each node, which starts that node's ranks itself.
+        cpus = None if self._settings["cpus_per_gpu"] else self._cpus(spec.devices, kind)
+        resources = {"nodes": spec.nodes, "tasks_per_node": 1, "cpus_per_task": cpus}
+        if kind == "cuda" and not self._asks_for_gpus:
+            resources["gpus_per_node"] = spec.devices
+        array = next((a for a in self._arrays if a.submitter is None and a.resources == resources), None)
+        if array is None:
+            name = f"{re.sub(r'[^A-Za-z0-9_.-]', '-', self._settings['name'])}-{uuid.uuid4().hex[:8]}"
+            self._arrays.append(array := _Array(name, resources))
+        # A CPU's peak was measured on this machine, so the node measures its own.
+        array.jobs.append(job.model_copy(update={"peak_tflops": None}) if kind == "cpu" else job)
+        folder, index = CellFolder(job.folder), len(array.jobs) - 1
+        atomic.write_text(folder.slurm_file, Ticket(name=array.name, index=index).model_dump_json())
+        return _Queued(array, index, folder)
+
+    def wait(self) -> None:
+        for array in self._arrays:
+            if array.submitter is None and array.jobs:
+                array.log.parent.mkdir(mode=0o700, exist_ok=True)  # The jobs' settings may hold secrets.
+                array.submitter = self._submit(array.resources | {"name": array.name}, array.jobs, array.log)
+                self._display.say(f"Submitting {len(array.jobs)} to Slurm, as {array.name}.")
+        super().wait()
+
+    def close(self) -> None:
+        for array in self._arrays:
+            if array.submitter is not None:
+                array.submitter.kill()
+                array.submitter.communicate()
+
+    @property
+    def _asks_for_gpus(self) -> bool:
+        settings = self._settings
+        return bool(settings["gpus_per_node"] or settings["gpus_per_task"] or "gpu" in (settings["gres"] or ""))
+
+    def _cpus(self, devices: int, kind: str) -> int:
+        asked = (self._settings["cpus_per_task"] or 0) * self._settings["tasks_per_node"]
+        return int(asked or devices * (1 if kind == "cpu" else _CPUS_FOR_A_GPU))
+
+
+class _Queued:
+    def __init__(self, array: _Array, index: int, folder: CellFolder) -> None:
+        self._array, self._index, self._folder = array, index, folder
+        self._job: Listed | None = None
+        self._ended: tuple[int, float] | None = None
+        self._to_cancel = False
+
+    @property
+    def has_started(self) -> bool:
+        return self._job is not None and self._job.state == "RUNNING"
+
+    def is_over(self) -> bool:
+        job = self._job = self._array.job(self._index)
+        if job is not None and self._to_cancel and job.id:
+            subprocess.run(["scancel", job.id], capture_output=True)
+            self._to_cancel = False
+        if job is None or not (job.has_ended or job.state == "REFUSED"):
+            self._ended = None
+            return False
+        looks, now = listing(self._array.name).looks, time.monotonic()
+        self._ended = self._ended or (looks, now)
+        if job.state in ("PREEMPTED", "NODE_FAIL"):  # On its way back into the queue, a job passes through these.
+            return looks > self._ended[0] + 1
+        has_result = self._folder.result_file in self._folder.path.iterdir()
+        return has_result or job.state != "COMPLETED" or now - self._ended[1] > _RESULT_WAIT_SEC
+
+    def interrupt(self) -> None:
+        self._to_cancel = True
+
+    def conclude(self, draft: Result) -> None:
+        job, folder = self._job, self._folder
+        if self._ended is None or job is None:
+            return  # The job goes on, and the same command finds it.
+        folder.slurm_file.unlink(missing_ok=True)
+        if job.state == "REFUSED":
+            folder.finish(draft, "failed", f"Slurm refused the job. {_refusal(self._array.log)}")
+        elif (result := folder.result()) is None or (result.status == "interrupted" and job.state != "COMPLETED"):
+            status = _STATUSES.get(job.state, result.status if result else "failed")
+            logs = self._array.log.with_name(job.id)
+            folder.finish(
+                folder.record() or draft, status, f"Slurm's job {job.id} ended as {job.state}. Its log is in {logs}."
+            )
+
+
+def _refusal(log: Path) -> str:
+    said = [line for line in log.read_text(errors="replace").splitlines() if "sbatch: error" in line]
+    return said[0].partition("sbatch: error:")[2].strip() if said else last_words(log)
