@@ -1,15 +1,20 @@
 """Lightning's DDP: each replica holds the whole model."""
 
+import inspect
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from lexp.data.batches import Step
 from lexp.data.micro_batch import MicroBatch
 from lexp.parallel.ranks import OnRanks
+
+_OPTIONS = inspect.signature(DistributedDataParallel).parameters
+_SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _OPTIONS else "broadcast_buffers"
 
 
 class Replicated(OnRanks):
@@ -23,7 +28,7 @@ class Replicated(OnRanks):
             "gradient_as_bucket_view": True,
             # The ranks loaded the same weights and drew the same adapters.
             "init_sync": False,
-            "broadcast_buffers": False,
+            _SYNC_BUFFERS: False,
         }
         super().configure_ddp()
         # DDP orders its buckets anew after its first pass. A resumed run must sum in the same order from its start.

@@ -1,5 +1,6 @@
 """What all the strategies with a process group share."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,9 @@ class OnRanks(Engine, DDPStrategy):
         super().__init__()
         self.spec, self.seat, self.placement = job.spec, job.seat, Placement.of(job.spec)
         self.averaged_over = self.seat.replicas
+        # The module logs figures that it has reduced itself, and torch warns of its own calls at each of them.
+        warnings.filterwarnings("ignore", ".*sync_dist=True")
+        warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
         group.join(self.seat, job.meeting, self.placement.device)
 
     def from_leader(self, make: Callable[[], Item]) -> Item:

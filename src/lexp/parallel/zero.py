@@ -37,7 +37,7 @@ class Zero(OnRanks):
         super().__init__(job)
         # Its shared-memory collectives would compile for minutes on a CPU.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        deepspeed.utils.logger.setLevel(logging.WARNING)
+        deepspeed.utils.logger.setLevel(logging.ERROR)
         deepspeed.init_distributed(torch.distributed.get_default_backend_for_device(self.placement.device))
         self._stage = self.spec.strategy.stage
         self.in_lockstep = self._stage == 3
@@ -82,7 +82,6 @@ class Zero(OnRanks):
             "train_micro_batch_size_per_gpu": self.spec.batch,
             "gradient_clipping": self.spec.clip or 0,
             "bf16": {"enabled": self._has_masters},
-            "data_types": {"grad_accum_dtype": None},
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": {key: value for key, value in zero.items() if value is not None}
@@ -93,12 +92,23 @@ class Zero(OnRanks):
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         self.model_to_device()
-        self.setup_optimizers(trainer)
+        with self._showing_shapes():
+            self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         try:
             self._engine = deepspeed.initialize(model=self._root, optimizer=self.optimizers[0], config=self._config)[0]
         except ValueError as error:
             raise InputError(f"DeepSpeed refuses its settings; see strategy.zero. {one_line(error)}") from error
+
+    @contextmanager
+    def _showing_shapes(self) -> Iterator[None]:
+        """ZeRO-3 leaves every weight flat and empty, and a method would take them all for biases, with no decay."""
+        hidden = {name: p.data for name, p in self.forward.model.named_parameters() if p.shape != self._shapes[name]}
+        for name, data in hidden.items():
+            self.forward.model.get_parameter(name).data = data.new_zeros(()).expand(self._shapes[name])
+        yield
+        for name, data in hidden.items():
+            self.forward.model.get_parameter(name).data = data
 
     def run(self, passes: Callable[[], Item]) -> Item:
         self._root.passes = passes

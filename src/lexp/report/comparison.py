@@ -9,6 +9,7 @@ from lexp.report import statistics
 from lexp.report.entries import Entry, Run, collapse_seeds
 from lexp.report.measures import ONLY_IF_MEASURED, TABLE_METRICS
 from lexp.report.ranking import cheapest, peaks_differ, ranked, relative_gap
+from lexp.report.scaling import SCALING, add_scaling, devices_of
 from lexp.report.statistics import Estimate
 
 Verdict = Literal["best", "tied", "worse", "other rate"]
@@ -27,6 +28,7 @@ class Untrained(NamedTuple):
 class Comparison:
     def __init__(self, runs: Iterable[Run]) -> None:
         self.entries = collapse_seeds(runs)
+        add_scaling(self.entries)
         self.warnings: list[str] = []
         self.verdicts: dict[Entry, Verdict] = {}
         self.gaps: dict[Entry, Estimate] = {}
@@ -57,7 +59,9 @@ class Comparison:
     @property
     def metrics(self) -> list[str]:
         """The table's columns."""
-        return [m for m in TABLE_METRICS if m not in ONLY_IF_MEASURED or any(e.has(m) for e in self.entries)]
+        shown = [m for m in TABLE_METRICS if m not in ONLY_IF_MEASURED or any(e.has(m) for e in self.entries)]
+        has_layouts = any(devices_of(entry) > 1 for entry in self.entries)
+        return [metric for metric in shown if has_layouts or metric != "tokens_per_sec_per_device"]
 
     def explanations(self) -> list[str]:
         found = []
@@ -71,6 +75,8 @@ class Comparison:
         )
         if intervals:
             found.append(f"Intervals are 95%: {', and '.join(intervals)}.")
+        if SCALING in self.metrics:
+            found.append("Scaling efficiency is the speed on each device, over that on the fewest devices tried.")
         if "other rate" in self.verdicts.values():
             found.append("Each setting competes with the learning rate that gave it the lowest held-out loss.")
         return found

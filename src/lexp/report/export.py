@@ -8,6 +8,7 @@ from typing import Any
 
 from lexp.report.comparison import Comparison
 from lexp.report.grid import grid_of
+from lexp.report.scaling import SCALING
 from lexp.results.metrics import METRICS
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -35,7 +36,7 @@ def as_csv(comparison: Comparison) -> str:
         row |= {"error": entry.first.error, "notes": " ".join(dict.fromkeys(notes))}
 
     present = {key for row in rows for key in row}
-    figures = [f"{name}{end}" for name in (*METRICS, "gap_to_best") for end in ("", "_low", "_high")]
+    figures = [f"{name}{end}" for name in (*METRICS, SCALING, "gap_to_best") for end in ("", "_low", "_high")]
     columns = [*leading, *(name for name in figures if name in present or name in METRICS), "error", "notes"]
     text = io.StringIO()
     csv.writer(text).writerows([list(map(_inert, columns)), *([_inert(row.get(c)) for c in columns] for row in rows)])

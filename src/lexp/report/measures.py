@@ -26,6 +26,8 @@ MEASURES = {
     "accuracy": Measure("accuracy", HIGHER, _share, "%", 100),
     "forgetting": Measure("forgetting", LOWER, "{:+.4f}".format),
     "tokens_per_sec": Measure("tokens/s", HIGHER, show_figure),
+    "tokens_per_sec_per_device": Measure("tokens/s /device", HIGHER, show_figure),
+    "scaling_efficiency": Measure("scaling efficiency", HIGHER, _share, "%", 100),
     "memory_peak_bytes": Measure("peak memory", LOWER, show_bytes, "MiB", 2**-20),
     "model_tflops": Measure("TFLOPs", HIGHER, show_figure),
     "mfu": Measure("MFU", HIGHER, _share, "%", 100),
@@ -45,7 +47,7 @@ MEASURES = {
     "total_time_sec": Measure("total time", LOWER, show_duration, "s"),
 }
 TABLE_METRICS = list(MEASURES)[: list(MEASURES).index("trainable_params") + 1]
-ONLY_IF_MEASURED = ("accuracy", "forgetting")
+ONLY_IF_MEASURED = ("accuracy", "forgetting", "scaling_efficiency")
 # The table would be too wide with an interval on every figure.
 _WITH_MARGIN = ("eval_loss", "forgetting", "tokens_per_sec")
 

@@ -131,6 +131,12 @@ def _short(value: float) -> float:
     return float(f"{value:.6g}")
 
 
+def _layout(settings: dict[str, Any]) -> str | None:
+    if settings["strategy.engine"] == "auto":
+        return None
+    return "{strategy} on {nodes} × {devices} devices, tp {tp}, pp {pp}".format_map(settings)
+
+
 def _setup(entries: Sequence[Entry]) -> dict[str, list[str]]:
     """What was run on what."""
     found: dict[str, Counter[str]] = {}
@@ -144,6 +150,7 @@ def _setup(entries: Sequence[Entry]) -> dict[str, list[str]]:
             "Training": budget
             and f"{budget:,} examples, {spec['global_batch']} to a step, {spec['schedule']} schedule",
             "Scorer": environment.get("scorer"),
+            "Layout": _layout(run.settings),
             "Optimizer": spec["optimizer"]["name"],
             "Precision": spec["precision"]["name"],
             "Device": str(environment.get("device")) + (f", {threads} threads" if threads else ""),

@@ -54,7 +54,10 @@ def peaks_differ(entries: Sequence[Entry]) -> bool:
     peaks: dict[tuple[str, str], list[float]] = {}
     for result in (run.result for entry in entries for run in entry.runs):
         if (rate := result.metrics.get("model_tflops")) and (share := result.metrics.get("mfu")):
-            setup = str(result.environment.get("device")), result.spec["precision"]["name"]
+            setup = (
+                f"{result.environment.get('device')} {result.environment.get('threads')}",
+                result.spec["precision"]["name"],
+            )
             if not result.spec["precision"].get("fp8"):  # There the peak is a blend that depends on the model.
                 peaks.setdefault(setup, []).append(rate / share)
     return any(relative_gap(min(found), max(found)) > _ROUNDING for found in peaks.values())
