@@ -10,11 +10,16 @@ import yaml
 from safetensors.torch import load_file
 
 # 17 examples in steps of 8 leave a last step of one. The vocabulary is odd, so no split of it is even.
-TASK = (
-    "model=tiny model.architecture.tie_word_embeddings=true model.architecture.vocab_size=259 "
-    "model.architecture.initializer_range=0.1 data.path=train.jsonl data.eval_path=held_out.jsonl hardware=cpu "
-    "precision=fp32 optimizer=sgd lr=0.2 warmup=0 clip=0.5 batch=2 global_batch=8 steps=4"
+MODEL = "model=tiny " + " ".join(
+    f"model.architecture.{key}" for key in ("tie_word_embeddings=true", "vocab_size=259", "initializer_range=0.1")
 )
+TASK = (
+    "data.path=train.jsonl data.eval_path=held_out.jsonl hardware=cpu precision=fp32 optimizer=sgd lr=0.2 warmup=0 "
+    "clip=0.5 batch=2 global_batch=8 steps=4"
+)
+DDP, FSDP, TP, PP = "devices=2", "devices=2 strategy=fsdp", "devices=2 tp=2", "devices=2 pp=2"
+Z1, Z2, Z3 = (f"devices=2 strategy=deepspeed_z{stage}" for stage in (1, 2, 3))
+TP_PP = "devices=4 tp=2 pp=2"
 
 
 def write_task(project):
@@ -30,15 +35,18 @@ def write_task(project):
 
 def sweep_layouts(project, layouts, settings=""):
     """Run the task once in each layout, and return the cells in that order."""
+
+    def parsed(words):
+        return {key: yaml.safe_load(value) for key, _, value in (word.partition("=") for word in shlex.split(words))}
+
     write_task(project)
-    cells = [
-        {key: yaml.safe_load(value) for key, _, value in (word.partition("=") for word in shlex.split(layout))}
-        | {"label": layout or "one process"}
-        for layout in layouts
-    ]
-    common = {key: yaml.safe_load(value) for key, _, value in (w.partition("=") for w in f"{TASK} {settings}".split())}
-    project.write("conf/experiment/layouts.yaml", yaml.safe_dump({"cells": [common | cell for cell in cells]}))
-    project.lexp("-m experiment=layouts")
+    cells = [parsed(layout) | {"label": layout or "one process"} for layout in layouts]
+    model = "" if "model.id" in settings else MODEL
+    project.write(
+        "conf/experiment/layouts.yaml", yaml.safe_dump(parsed(f"{model} {TASK} {settings}") | {"cells": cells})
+    )
+    ran = project.lexp("-m experiment=layouts")
+    assert ran.status != 2, ran.err
     found = {cell.result["spec"]["label"]: cell for cell in project.cells()}
     return [found[cell["label"]] for cell in cells]
 
@@ -52,7 +60,7 @@ def weights_of(cell):
 def assert_same_training(cell, reference, tolerance=1e-4):
     label = cell.result["spec"]["label"]
     assert cell.result["status"] == "ok", (
-        f"{label}: {cell.result['error']}\n{(cell.path / 'cell.log').read_text()[-3000:]}"
+        f"{label}: {cell.result['error']}\n{[log.read_text()[-3000:] for log in cell.path.glob('*.log')]}"
     )
     for key in ("loss", "grad_norm"):
         assert cell.series(key) == pytest.approx(reference.series(key), abs=tolerance), (label, key)

@@ -70,8 +70,8 @@ class Project:
         assert not list(self.path.glob("multirun/*/cell.log"))
         return ran.err
 
-    def spawn(self, command, **options):
-        arguments = [sys.executable, "-m", "lexp", *shlex.split(command)]
+    def spawn(self, command, through=(sys.executable,), **options):
+        arguments = [*through, "-m", "lexp", *shlex.split(command)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(arguments, cwd=self.path, start_new_session=True, **pipes | options)
 

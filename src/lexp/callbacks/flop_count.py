@@ -39,7 +39,7 @@ class FlopCount:
 
     def model(self, work: Workload) -> int:
         """What the step needs, however it is computed. A learned prompt is needed once."""
-        return round(self._training(work.lengths, 1) + self._head_per_row * work.trained_tokens)
+        return round(self._training(work.lengths, work.prompts_needed) + self._head_per_row * work.trained_tokens)
 
     def hardware(self, work: Workload) -> int:
         """That, with padding, untrained rows of the head, repeats of the prompt, and what is recomputed."""
@@ -52,7 +52,7 @@ class FlopCount:
 
     def in_fp8(self, work: Workload) -> int:
         """The part of `model` that is products in fp8."""
-        return round(self._fp8_per_token * (sum(work.lengths) + self._prompt.embedded))
+        return round(self._fp8_per_token * (sum(work.lengths) + work.prompts_needed * self._prompt.embedded))
 
     def _training(self, lengths: list[int], prompts: int) -> float:
         tokens = sum(lengths) + prompts * self._prompt.embedded

@@ -22,6 +22,8 @@ class Workload:
     """Positions that the head computes, if that is more than the trained ones."""
     prompt_passes: int | None = None
     """How often a learned prompt is computed, if not once for each example."""
+    prompts_needed: int = 1
+    """0 on all replicas but one, since a step needs its learned prompt only once."""
 
 
 def workload_of(module: Any, batch: Any) -> Workload:

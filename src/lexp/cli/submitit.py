@@ -36,10 +36,8 @@ class _Task:
     def __call__(self, _: DictConfig) -> None:
         from submitit import JobEnvironment
 
-        node = JobEnvironment()
-        run_on_node(
-            self.jobs[HydraConfig.get().job.num], node.node, node.hostnames[0], signal.Signals[f"SIG{node.USR_SIG}"]
-        )
+        here = JobEnvironment()
+        run_on_node(self.jobs[HydraConfig.get().job.num], here.node, signal.Signals[f"SIG{here.USR_SIG}"])
 
 
 def submit(

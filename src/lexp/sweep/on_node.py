@@ -1,7 +1,6 @@
 """What a Slurm job runs, once on each of its nodes."""
 
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -20,7 +19,7 @@ from lexp.sweep.supervise import Supervision, stop_in_order
 from lexp.sweep.workers import Workers
 
 
-def run_on_node(job: Job, node: int, first_host: str, warning: signal.Signals) -> None:
+def run_on_node(job: Job, node: int, warning: signal.Signals) -> None:
     """`warning` is the signal that comes before the time limit. The launcher's handler for it requeues the job."""
     folder = CellFolder(job.folder)
     invitation = job.folder / f".nodes-{os.environ['SLURM_JOB_ID']}-{os.environ.get('SLURM_RESTART_COUNT', 0)}"
@@ -38,7 +37,8 @@ def run_on_node(job: Job, node: int, first_host: str, warning: signal.Signals) -
         for number in (warning, signal.SIGTERM):
             signal.signal(number, stop)
         workers.warm_up()
-        nodes.lead(workers, invitation, first_host, job.spec.nodes)
+        if job.spec.nodes > 1:
+            nodes.lead(workers, invitation, _own_address(), job.spec.nodes)
         if (draft := _reopen(folder)) is not None:
             _train(job, draft, workers)
         received.append(0)  # It is too late to interrupt anything.
@@ -81,10 +81,20 @@ def _train(job: Job, draft: Result, workers: Workers) -> None:
         attempt.conclude(draft)
 
 
+def _own_address() -> str:
+    """A node's name in Slurm need not be one that the network knows."""
+    name = os.environ["SLURMD_NODENAME"]
+    return _about("node", name).get("NodeAddr", name)
+
+
 def _is_being_preempted() -> bool:
     """In its grace time. If Slurm has already requeued or cancelled the job, there is nothing to do."""
+    job = _about("job", os.environ["SLURM_JOB_ID"])
+    return job.get("JobState") == "RUNNING" and job.get("PreemptTime", "")[:1].isdecimal()
+
+
+def _about(kind: str, name: str) -> dict[str, str]:
     with suppress(OSError, subprocess.SubprocessError):
-        query = ["scontrol", "--oneliner", "show", "job", os.environ["SLURM_JOB_ID"]]
-        about = subprocess.run(query, capture_output=True, text=True, timeout=20).stdout
-        return "JobState=RUNNING" in about and bool(re.search(r"\bPreemptTime=\d", about))
-    return False
+        shown = subprocess.run(["scontrol", "show", kind, name], capture_output=True, text=True, timeout=20)
+        return dict(word.partition("=")[::2] for word in shown.stdout.split())
+    return {}

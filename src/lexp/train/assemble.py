@@ -71,8 +71,7 @@ def assemble(
     if spec.splits_model:
         on_host = replace(placement, device=torch.device("cpu"))
         source = Source(adapted(partial(_base, job, on_host, "none")) if job.seat.leads else None)
-        with torch.device("meta"):
-            model = adapted(partial(_skeleton, job, placement))
+        model = adapted(partial(_skeleton, job, placement))
     else:
         model = adapted(partial(_base, job, levers.loading(placement, trains_base), spec.quantization))
     longest = corpus.longest + learned_prompt(model).length
@@ -138,10 +137,9 @@ def _base(job: Job, placement: Placement, quantize: Quantization) -> Any:
 
 def _skeleton(job: Job, placement: Placement) -> Any:
     """The base model's layers, with no weights."""
-    spec = job.spec
-    model = random_model(
-        spec.model, load_config(spec.model, job.inputs.model), placement.weights(spec.method.trains_base)
-    )
+    spec, config = job.spec, load_config(job.spec.model, job.inputs.model)
+    with torch.device("meta"):
+        model = random_model(spec.model, config, placement.weights(spec.method.trains_base))
     if spec.quantization == "nf4":
         with_4bit_layers(model, placement.products)
     return model

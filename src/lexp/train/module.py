@@ -158,7 +158,8 @@ class LanguageModel(LightningModule):
         computed = lengths if forward.packed_attention else padded
         prompts = len(batches) if forward.packed_attention else len(lengths)
         head_rows = None if forward.head else sum(computed) + prompts * forward.prompt.embedded
-        return Workload(lengths, sum(sum(batch.trained) for batch in batches), computed, head_rows, prompts)
+        trained = sum(sum(batch.trained) for batch in batches)
+        return Workload(lengths, trained, computed, head_rows, prompts, int(self.engine.seat.leads))
 
     def rehearse_largest_step(self) -> None:
         """Both passes over the run's largest micro-batch, leaving no trace on training."""

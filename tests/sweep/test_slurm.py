@@ -1,0 +1,103 @@
+"""Real training on the real Slurm that .ci/slurm starts."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from filelock import FileLock
+
+from support.faults import WHEREABOUTS, fault, whereabouts
+from support.layouts import MODEL, TASK, assert_same_training, write_task
+from support.project import wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif("LEXP_TEST_SLURM" not in os.environ, reason="needs .ci/slurm")]
+
+INSIDE = ["nsenter", f"--net=/run/netns/{os.environ.get('LEXP_TEST_SLURM')}"]
+SETTINGS = f"{MODEL} {TASK} method=full {WHEREABOUTS}"
+
+
+def slurm(*command):
+    return subprocess.run([*INSIDE, *command], capture_output=True, text=True, check=True).stdout.split()
+
+
+@pytest.fixture
+def submit(project):
+    """Has the cluster to itself."""
+    write_task(project.with_faults())
+    with FileLock(f"{os.environ['SLURM_CONF']}.lock"):
+        yield lambda command: project.spawn(f"{command} hydra/launcher=slurm", through=[*INSIDE, sys.executable])
+        slurm("scancel", "--me")
+
+
+def test_each_cell_is_a_job_and_only_the_sweep_writes_to_mlflow(project, submit):
+    project.write(
+        "conf/experiment/jobs.yaml",
+        """
+        cells:
+          - {label: one}
+          - {label: killed, callbacks.fault: {_target_: faults.Fault, kind: kill_job}}
+          - {label: two nodes, nodes: 2, strategy: fsdp}
+          - {label: too large, nodes: 3}
+        """,
+    )
+    sweep = submit(f"-m experiment=jobs {SETTINGS} hydra.launcher.partition=two")
+    output = sweep.communicate(timeout=600)[0]
+    cells = {cell.result["spec"]["label"]: cell for cell in project.cells()}
+    assert (sweep.returncode, len(cells)) == (1, 4), output
+    assert "Traceback" not in output
+    assert_same_training(cells["two nodes"], cells["one"])
+    assert cells["killed"].result["status"] == "failed"
+    assert "Slurm's job" in cells["killed"].result["error"]
+    assert "Slurm refused the job" in cells["too large"].result["error"]
+
+    ranks = whereabouts(project)
+    assert len({rank["slurm"][0] for rank in ranks}) == 3
+    assert {rank["slurm"][1] for rank in ranks} == {"first", "second"}
+    assert not any(rank.get("mlflow") for rank in ranks)
+    assert sorted(run.info.status for run in project.runs()) == ["FAILED", "FAILED", "FINISHED", "FINISHED"]
+
+
+def test_a_preempted_job_takes_a_checkpoint_and_resumes_even_without_its_sweep(project, submit):
+    command = f"{SETTINGS} devices=2 optimizer=adamw lr=0.003 hang_timeout=null {fault('hold', armed_by='armed')}"
+    project.succeed(f"{command} output_dir=straight")
+    project.write("armed", "2")
+    sweep = submit(command)
+    wait_until((project.path / "holding").exists, seconds=300)
+    (job,) = slurm("squeue", "--noheader", "--format=%i")
+
+    # The sweep's terminal closes, and a job of higher priority takes the node.
+    os.killpg(sweep.pid, signal.SIGHUP)
+    sweep.communicate(timeout=60)
+    slurm("sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=true")
+    wait_until(lambda: slurm("squeue", "--noheader", "--format=%T", f"--jobs={job}") == ["PENDING"])
+    again = submit(command)
+    output = again.communicate(timeout=600)[0]
+    assert again.returncode == 0, output
+
+    resumed = project.cell()
+    assert "Resuming after step 2" in (resumed.path / "cell.log").read_text()
+    assert resumed.series("loss") == pytest.approx(project.cell(output_dir="straight").series("loss"), abs=1e-6)
+    assert {rank["slurm"][0] for rank in whereabouts(project)} == {None, job}
+    assert [run.info.status for run in project.runs()] == ["FINISHED"] * 2
+
+
+def test_a_job_near_its_time_limit_requeues_itself_and_ctrl_c_cancels_it(project, submit):
+    project.write("armed", "2")
+    sweep = submit(f"{SETTINGS} {fault('hold', armed_by='armed')}")
+    wait_until((project.path / "holding").exists, seconds=300)
+    (job,) = slurm("squeue", "--noheader", "--format=%i")
+    (project.path / "holding").unlink()
+    project.write("armed", "3")
+    slurm("scancel", "--signal=USR2", job)  # As Slurm does, signal_delay_s before the limit.
+    wait_until((project.path / "holding").exists, seconds=300)
+
+    os.killpg(sweep.pid, signal.SIGINT)
+    output = sweep.communicate(timeout=120)[0]
+    assert sweep.returncode == 130, output
+    assert slurm("squeue", "--noheader") == []
+    cell = project.cell()
+    assert cell.result["status"] == "interrupted"
+    assert [file.name for file in sorted(cell.path.glob("checkpoints/*"))] == ["step-2.ckpt", "step-3.ckpt"]
+    assert [run.info.status for run in project.runs()] == ["KILLED"]
