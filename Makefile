@@ -25,6 +25,7 @@ lint: install
 
 docs: install
 	$(BIN)/python docs/write_keys.py
+	$(BIN)/python docs/write_support.py
 
 # LitGPT's own pins would hold back the libraries that all the contenders share.
 .venv-peers/.installed: benchmarks/peers/requirements.txt constraints.txt
@@ -35,6 +36,7 @@ docs: install
 
 bench: install .venv-peers/.installed
 	$(BIN)/python benchmarks/train_speed.py
+	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/data_scale.py
 

@@ -20,19 +20,35 @@ _SETTLE_SEC = 0.05  # For the last contender's threads to stop spinning.
 
 
 class Turns:
-    """The contender's side."""
+    """The contender's side. Of several ranks the first speaks, and the others stand still with it."""
 
     def __init__(self) -> None:
+        self._speaks = os.environ.get("RANK", "0") == "0"
+        if not self._speaks:
+            return
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(os.environ[_ADDRESS])
         self._channel = connection.makefile("rw")
 
     def wait(self, **last_step: float) -> None:
         """Call before each step and after the last, with the `loss` and `tokens` of the step just done."""
+        _meet_other_ranks()
+        if self._speaks:
+            self._wait(last_step)
+        _meet_other_ranks()
+
+    def _wait(self, last_step: dict[str, float]) -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         print(json.dumps(last_step | {"resident": peak}), file=self._channel, flush=True)
         if not self._channel.readline():
             sys.exit("The referee has gone.")
+
+
+def _meet_other_ranks() -> None:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        import torch.distributed
+
+        torch.distributed.barrier()
 
 
 class Contender:

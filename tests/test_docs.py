@@ -16,8 +16,11 @@ DOCS = Path(__file__).parents[1] / "docs"
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
-def test_the_table_of_keys_is_current():
-    assert (DOCS / "configuration.md").read_text() == runpy.run_path(str(DOCS / "write_keys.py"))["current_page"]()
+@pytest.mark.parametrize(
+    ("page", "writer"), [("configuration.md", "write_keys.py"), ("parallel.md", "write_support.py")]
+)
+def test_the_generated_tables_are_current(page, writer):
+    assert (DOCS / page).read_text() == runpy.run_path(str(DOCS / writer))["current_page"]()
 
 
 def test_every_metric_and_method_is_described():

@@ -36,13 +36,14 @@ def trl_trainer(run: Run, model: Any, arguments: dict[str, Any]) -> Trainer:
     return SFTTrainer(model, config, train_dataset=Dataset.from_list(run.examples), processing_class=run.tokenizer)
 
 
-def main() -> None:
+def main(ranks: int = 1) -> None:
     run = Run()
     model = adapted(base_model(run.work), run.work)
     model.config.use_cache = False  # With a cache, flattened examples would attend to each other.
     arguments = {
         "output_dir": "output",
-        "per_device_train_batch_size": run.work.batch,
+        "per_device_train_batch_size": run.work.batch // ranks,
+        "ddp_find_unused_parameters": False,
         "max_steps": run.steps,
         "learning_rate": run.work.lr,
         "weight_decay": WEIGHT_DECAY,

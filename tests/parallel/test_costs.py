@@ -20,11 +20,29 @@ def test_each_rank_holds_its_share_of_weights_and_optimizer_state(project):
     assert all(cell.metrics["memory_peak_bytes"] < 0.8 * cells[0].metrics["memory_peak_bytes"] for cell in cells[2:])
 
 
-def test_only_the_first_ranks_host_ever_holds_the_whole_model(project):
-    shape = " model.architecture.".join(["", "hidden_size=512", "intermediate_size=2048", "num_hidden_layers=30"])
-    settings = f"method=lora lora.rank=1 steps=1 global_batch=2 batch=1 memory=recompute save_weights=false {shape}"
-    for cell in sweep_layouts(project, [FSDP, Z3, TP, PP], settings):
-        assert cell.result["ranks"][1]["memory_reserved_max_bytes"] < 0.9 * 4 * cell.metrics["total_params"]
+def test_a_frozen_base_is_never_whole_on_a_rank(project):
+    shape = " model.architecture.".join(["", "hidden_size=256", "intermediate_size=2048", "num_hidden_layers=10"])
+    layouts = [f"{each} memory={memory}" for each in (FSDP, Z3) for memory in ("default", "recompute")]
+    settings = f"lora.rank=1 steps=1 batch=1 global_batch=2 seq_len=16 data.eval_size=2 save_weights=false {shape}"
+    for cell in sweep_layouts(project, layouts, settings):
+        assert cell.metrics["memory_peak_bytes"] < 4 * cell.metrics["total_params"], cell.result["spec"]["label"]
+
+
+def test_only_the_first_rank_loads_the_whole_model(project):
+    project.write(
+        "loaded.py",
+        """
+        from lightning.pytorch import Callback
+
+        class Stop(Callback):
+            def on_fit_start(self, trainer, module):
+                (memory,) = [each for each in trainer.callbacks if hasattr(each, "resident")]
+                raise RuntimeError(module.engine.from_each_rank(memory.resident.peak())[1])
+        """,
+    )
+    shape = " model.architecture.".join(["", "hidden_size=512", "intermediate_size=2048", "num_hidden_layers=24"])
+    for cell in sweep_layouts(project, [FSDP, Z3, TP, PP], f"method=full callbacks.stop._target_=loaded.Stop {shape}"):
+        assert int(cell.result["error"].split()[-1]) < 0.85 * 4 * cell.metrics["total_params"]
 
 
 def test_gradients_are_reduced_once_a_step(project):

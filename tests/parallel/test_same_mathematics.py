@@ -91,6 +91,7 @@ def test_the_plain_path_and_the_memory_levers(project):
         f"{TP_PP} memory=recompute memory.offload=activations",
         f"{TP} memory=lean",
         f"{FSDP} memory=recompute strategy.shard_gradients=true",
+        f"{FSDP} strategy.reshard=false",
         f"{DDP} memory.offload=optimizer",
         f"{Z2} memory.offload=optimizer",
         f"{Z3} memory=offload",

@@ -102,7 +102,7 @@ class Whereabouts(Callback):
             "rank": trainer.global_rank,
             "cores": sorted(os.sched_getaffinity(0)),
             "threads": torch.get_num_threads(),
-            "network": os.readlink("/proc/self/ns/net"),
+            "network": str(Path("/proc/self/ns/net").readlink()),
             "slurm": [os.environ.get(name) for name in ("SLURM_JOB_ID", "SLURMD_NODENAME")],
             "start": time.time(),
         }

@@ -78,7 +78,7 @@ class Meshed(OnRanks):
         policy = MixedPrecisionPolicy(cast_forward_inputs=False)
         if is_block and self.placement.mixed:
             policy = replace(policy, param_dtype=self.placement.products, reduce_dtype=torch.float32)
-        reshard = is_block and self.seat.pp == 1
+        reshard = is_block and self.spec.strategy.reshard and self.seat.pp == 1
         fully_shard(module, mesh=self._mesh["dp"], mp_policy=policy, reshard_after_forward=reshard)
 
     def configure_ddp(self) -> None:
@@ -124,6 +124,7 @@ class Meshed(OnRanks):
     def _pass(self, is_last: bool) -> Iterator[None]:
         if isinstance(self._root, FSDPModule):
             self._root.set_requires_gradient_sync(is_last or self.spec.strategy.shard_gradients)
+            self._root.set_reshard_after_backward(is_last or self.spec.strategy.reshard)
         yield
 
     @torch.no_grad()

@@ -30,6 +30,7 @@ from lexp.spec.errors import InputError, UnsupportedError, one_line
 from lexp.spec.job import Job
 
 _SMALLEST_BUCKET = 2**16
+_MOST_KEPT_WHOLE = 100_000  # Norms and adapters are not worth a call to gather.
 
 
 class Zero(OnRanks):
@@ -67,14 +68,17 @@ class Zero(OnRanks):
         block = list((find_blocks(model) or [model])[0].parameters())
         size = max(_SMALLEST_BUCKET, sum(parameter.numel() for parameter in block))
         trained = max(_SMALLEST_BUCKET, sum(parameter.numel() for parameter in block if parameter.requires_grad))
+        in_blocks = {parameter for each in find_blocks(model) for parameter in each.parameters()}
         on_host = {"device": "cpu", "pin_memory": self.placement.device.type != "cpu"}
         zero = {
             "stage": self._stage,
             "reduce_bucket_size": trained,
             "overlap_comm": self.placement.device.type != "cpu",
             "stage3_prefetch_bucket_size": size,
+            # It would otherwise fetch ahead until it held a billion weights.
+            "stage3_max_live_parameters": 2 * size + sum(p.numel() for p in model.parameters() if p not in in_blocks),
             "stage3_max_reuse_distance": 0,
-            "stage3_param_persistence_threshold": 0,
+            "stage3_param_persistence_threshold": min(_MOST_KEPT_WHOLE, size // 64),
             "offload_optimizer": on_host if "optimizer" in offload else None,
             "offload_param": on_host if "weights" in offload else None,
         }
@@ -199,4 +203,6 @@ class Zero(OnRanks):
         return self.forward.model
 
     def weight_bytes(self) -> int:
-        return sum(getattr(p, "ds_tensor", p).nbytes for p in self.forward.model.parameters())
+        if self._stage != 3:
+            return super().weight_bytes()
+        return sum(p.ds_tensor.nbytes + p.ds_persist * p.nbytes for p in self.forward.model.parameters())

@@ -69,6 +69,9 @@ class StrategySpec(Group):
     )
     stage: Literal[1, 2, 3] | None = Field(default=None, description="DeepSpeed's ZeRO stage.")
     zero: dict[str, Any] = Field(default={}, description="Changes to DeepSpeed's `zero_optimization` settings.")
+    reshard: bool = Field(
+        default=True, description="False keeps FSDP's weights whole through a step: more memory, and less traffic."
+    )
     shard_gradients: bool = Field(
         default=False, description="FSDP reduces after each micro-batch: less memory, and more traffic."
     )

@@ -83,7 +83,7 @@ def _types(spec: Spec) -> Iterator[str]:
     precision, on_deepspeed = spec.precision, spec.strategy.engine == "deepspeed"
     if spec.quantization != "none" and spec.splits_model:
         if spec.quantization != "nf4" or spec.tp > 1:
-            yield f"{_name(spec)} cannot split a base in {spec.quantization}. Use strategy=ddp, or quantize=nf4 with no tp."
+            yield f"{_name(spec)} cannot split a base in {spec.quantization}. Use ddp, or nf4 with no tp."
         reads_base = spec.method.args.get("use_dora") or spec.method.args.get("init_lora_weights", True) is not True
         if spec.method.target not in _LORA or reads_base:
             yield f"{_name(spec)} splits a quantised base under plain LoRA only. Use method=qlora, or strategy=ddp."

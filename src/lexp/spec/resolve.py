@@ -33,6 +33,7 @@ def _strategy_of(asked: Spec) -> StrategySpec:
     return strategy.model_copy(
         update={
             "zero": strategy.zero if strategy.engine == "deepspeed" else {},
+            "reshard": strategy.reshard or strategy.engine != "fsdp",
             "shard_gradients": strategy.shard_gradients and strategy.engine == "fsdp",
         }
     )
@@ -59,6 +60,7 @@ def ignores(spec: Spec, key: str) -> bool:
     unused = {
         "lora.": not spec.method.uses_lora,
         "strategy.zero": spec.strategy.engine != "deepspeed",
+        "strategy.reshard": spec.strategy.engine != "fsdp",
         "strategy.shard_gradients": spec.strategy.engine != "fsdp",
     }
     return any(key.startswith(prefix) for prefix in unused if unused[prefix])

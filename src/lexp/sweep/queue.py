@@ -36,6 +36,8 @@ class Ticket(BaseModel):
 class Listed:
     id: str
     state: str
+    reason: str = ""
+    """Why it waits."""
 
     @property
     def has_ended(self) -> bool:
@@ -57,13 +59,13 @@ class Listing:
         if (now := time.monotonic()) < self._next and not at_once:
             return
         self._next = now + min(_MOST_SEC, max(_LEAST_SEC, _SHARE_OF_AGE * (now - self._first)))
-        query = ["squeue", "--noheader", "--array", "--states=all", "--format=%K %i %T", f"--name={self.name}"]
+        query = ["squeue", "--noheader", "--array", "--states=all", "--format=%K %i %T %r", f"--name={self.name}"]
         with suppress(OSError, subprocess.SubprocessError):  # A busy controller is asked again later.
             answer = subprocess.run(
                 [*query, f"--user={getpass.getuser()}"], capture_output=True, text=True, check=True, timeout=60
             )
-            rows = [line.split() for line in answer.stdout.splitlines()]
-            self.jobs = {int(index) if index.isdecimal() else 0: Listed(job, state) for index, job, state in rows}
+            rows = [line.split(maxsplit=3) for line in answer.stdout.splitlines()]
+            self.jobs = {int(index) if index.isdecimal() else 0: Listed(*about) for index, *about in rows}
             self.looks += 1
 
 

@@ -27,6 +27,7 @@ from lexp.sweep.supervise import Attempt
 from lexp.sweep.workers import Workers
 
 _CPUS_FOR_A_GPU = 4
+_ORDINARY_WAITS = ("None", "Priority", "Resources", "BeginTime", "JobArrayTaskLimit")
 # A shared file system can be this slow to show a file that another machine wrote.
 _RESULT_WAIT_SEC = 90
 _STATUSES: dict[str, Status] = {
@@ -49,10 +50,17 @@ class _Array:
     jobs: list[Job] = field(default_factory=list)
     submitter: "subprocess.Popen[bytes] | None" = None
     was_seen: bool = False
+    unfinished: int = 0
 
     @property
     def log(self) -> Path:
         return self.jobs[0].folder.parent / ".submitit" / f"{self.name}.log"
+
+    def end_submitter(self) -> None:
+        if self.submitter is not None and self.submitter.stdin is not None:
+            self.submitter.kill()
+            self.submitter.wait()
+            self.submitter.stdin.close()
 
     def job(self, index: int) -> Listed | None:
         """None until Slurm lists the array."""
@@ -121,6 +129,7 @@ class Slurm(Site):
             self._arrays.append(array := _Array(name, resources))
         # A CPU's peak was measured on this machine, so the node measures its own.
         array.jobs.append(job.model_copy(update={"peak_tflops": None}) if kind == "cpu" else job)
+        array.unfinished += 1
         folder, index = CellFolder(job.folder), len(array.jobs) - 1
         atomic.write_text(folder.slurm_file, Ticket(name=array.name, index=index).model_dump_json())
         return _Queued(array, index, folder)
@@ -130,14 +139,16 @@ class Slurm(Site):
             if array.submitter is None and array.jobs:
                 array.log.parent.mkdir(mode=0o700, exist_ok=True)  # The jobs' settings may hold secrets.
                 array.submitter = self._submit(array.resources | {"name": array.name}, array.jobs, array.log)
-                self._display.say(f"Submitting {len(array.jobs)} to Slurm, as {array.name}.")
+                self._display.say(f"Submitting {len(array.jobs)} of the cells to Slurm, as {array.name}.")
+            elif array.unfinished:
+                for job in listing(array.name).jobs.values():
+                    if job.state == "PENDING" and job.reason not in _ORDINARY_WAITS:
+                        self._display.warn(f"Slurm holds back a job of {array.name}: {job.reason}.")
         super().wait()
 
     def close(self) -> None:
         for array in self._arrays:
-            if array.submitter is not None:
-                array.submitter.kill()
-                array.submitter.communicate()
+            array.end_submitter()
 
     @property
     def _asks_for_gpus(self) -> bool:
@@ -182,7 +193,10 @@ class _Queued:
         job, folder = self._job, self._folder
         if self._ended is None or job is None:
             return  # The job goes on, and the same command finds it.
+        self._array.unfinished -= 1
         folder.slurm_file.unlink(missing_ok=True)
+        if not self._array.unfinished:
+            self._array.end_submitter()
         if job.state == "REFUSED":
             folder.finish(draft, "failed", f"Slurm refused the job. {_refusal(self._array.log)}")
         elif (result := folder.result()) is None or (result.status == "interrupted" and job.state != "COMPLETED"):

@@ -1,5 +1,6 @@
 """Put a cell's model together, in the one order that every method follows."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -119,6 +120,7 @@ def _write_random_base(job: Job) -> None:
     seed_everything(spec.seed, verbose=False)
     with replacing(CellFolder(job.folder).random_base) as scratch, saving():
         random_model(spec.model, load_config(spec.model, job.inputs.model), torch.float32).save_pretrained(scratch)
+    gc.collect()  # Before it is loaded again.
 
 
 def _base(job: Job, placement: Placement, quantize: Quantization) -> Any:

@@ -98,11 +98,13 @@ def _train(job: Job, status: CellStatus) -> None:
         )
     elif engine.seat.leads:
         atomic.remove(folder.random_base)
-    _record_memory(spec, status, memory, engine.from_each_rank(held | memory.of_this_rank()))
+    _record_memory(spec, status, memory.summary(), engine.from_each_rank(held | memory.of_this_rank()))
 
 
-def _record_memory(spec: Spec, status: CellStatus, memory: MemoryMonitor, ranks: list[dict[str, int]]) -> None:
-    summary = memory.summary()
+def _record_memory(
+    spec: Spec, status: CellStatus, summary: dict[str, float | None], ranks: list[dict[str, int]]
+) -> None:
+    """The summary also covers earlier attempts."""
     most = max(summary["memory_reserved_max_bytes"] or 0, *(rank["memory_reserved_max_bytes"] for rank in ranks))
     status.measure(summary | {"memory_reserved_max_bytes": most})
     if spec.strategy.engine != "auto":

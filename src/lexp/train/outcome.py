@@ -22,13 +22,13 @@ class DivergedError(Exception):
 
 
 def classify(error: BaseException) -> tuple[GaveUp, str]:
+    if str(error).lstrip().startswith(("[Stage ", "Failed to run stage")) and error.__cause__:
+        return classify(error.__cause__)  # The pipeline's schedule wraps whatever a stage raises.
     # By its words, since safetensors and torch raise their own types over the system's.
     if full := next((words for cause in _causes(error) for words in _NO_ROOM if words in str(cause)), None):
         return "failed", f"The disk is full ({full}). Free some space, and the same command continues."
     if is_out_of_memory(error):
         return "oom", f"{one_line(error, 200)} {LESS_MEMORY}"
-    if str(error).lstrip().startswith(("[Stage ", "Failed to run stage")) and error.__cause__:
-        return classify(error.__cause__)  # The pipeline's schedule wraps whatever a stage raises.
     if isinstance(error, DivergedError):
         return "diverged", str(error)
     if isinstance(error, UnsupportedError):

@@ -1,0 +1,76 @@
+"""What each strategy leaves on a rank, and lexp's DDP beside the Trainer's. docs/benchmarks.md has the method."""
+
+import json
+import sys
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+from statistics import median
+
+from train_speed import HERE, LEXP, lexp_command, parse_options
+from turns import Contender, race
+from workloads import SMOLLM, WORK
+
+import lexp
+
+MIB = 2**20
+LAYOUTS = [
+    *({"strategy": name} for name in ("ddp", "deepspeed_z1", "deepspeed_z2", "deepspeed_z3", "fsdp")),
+    {"strategy": "fsdp", "strategy.shard_gradients": True},
+    {"pp": 2},
+]
+
+
+def print_memory() -> None:
+    print(
+        "| Layout | Weights, MiB | Optimizer, MiB | Peak, MiB | Weights and optimizer | Peak |\n|---|--:|--:|--:|--:|--:|"
+    )
+    settings = {"model.id": SMOLLM, "method": "full", "data": "synthetic", "hardware": "cpu", "precision": "fp32"}
+    settings |= {"devices": 2, "batch": 1, "global_batch": 4, "seq_len": 128, "steps": 2, "save_weights": False}
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        Path("conf/experiment").mkdir(parents=True)
+        Path("conf/experiment/memory.yaml").write_text(json.dumps(settings | {"cells": LAYOUTS}))
+        results = [json.loads(Path(cell, "result.json").read_text()) for cell in lexp.run("experiment=memory").folder]
+    if failed := [result["error"] for result in results if result["status"] != "ok"]:
+        sys.exit(failed[0])
+    names = "weight_bytes", "optimizer_bytes", "memory_peak_bytes"
+    worst = [[max(rank[name] for rank in result["ranks"]) / MIB for name in names] for result in results]
+    for layout, (weights, state, peak) in zip(LAYOUTS, worst, strict=True):
+        ratios = f"{(weights + state) / sum(worst[0][:2]):.2f} | {peak / worst[0][2]:.2f}"
+        label = " ".join(f"{key}={str(value).lower()}" for key, value in layout.items())
+        print(f"| `{label}` | {weights:,.0f} | {state:,.0f} | {peak:,.0f} | {ratios} |", flush=True)
+
+
+def print_race(key: str, steps: int, gsm8k: Path) -> None:
+    work = WORK[key]
+    with tempfile.TemporaryDirectory() as folder:
+        on_two = ["devices=2", "strategy=ddp", f"batch={work.batch // 2}", "hang_timeout=null"]
+        trainer = [sys.executable, str(HERE / "peers/run_trainer_ddp.py"), key, str(steps), str(gsm8k), "trainer"]
+        commands = {
+            LEXP: [*lexp_command(LEXP, work, steps, gsm8k, Path(folder)), *on_two],
+            "Trainer, defaults": trainer,
+            "Trainer, padding-free": [*trainer, "padding-free"],
+        }
+        ours, *peers = everyone = [Contender(*entry, Path(folder, str(n))) for n, entry in enumerate(commands.items())]
+        race(everyone, steps)
+    for peer in peers:
+        pairs = list(zip(ours.steps, peer.steps, strict=True))
+        own, theirs = (sum(step["seconds"] for step in each.steps[1:]) / (steps - 1) for each in (ours, peer))
+        ratios = [their["seconds"] / our["seconds"] for our, their in pairs[1:]]
+        gap = max(abs(our["loss"] - their["loss"]) for our, their in pairs)
+        by_step = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"| {work.title} | {peer.name} | {own:.2f} | {theirs:.2f} | {theirs / own:.2f} | {by_step} | {gap:.0e} |")
+        if gap > work.loss_tolerance:
+            sys.exit(f"The losses differ, so {peer.name} did not do lexp's work.")
+
+
+def main() -> None:
+    options = parse_options(__doc__, work=["full", "lora"], steps=10)
+    print_memory()
+    print("\n| Work | Peer | lexp, s | Peer, s | Speed ratio | By step | Loss gap |\n|---|---|--:|--:|--:|--:|--:|")
+    for key in options.work:
+        print_race(key, options.steps, options.gsm8k)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Rewrite the table in parallel.md from the check that a sweep makes."""
+
+from pathlib import Path
+
+from lexp.cli.compose import composing
+from lexp.spec.inputs import ModelFiles
+from lexp.spec.legality import why_unsupported
+from lexp.spec.machine import Device
+from lexp.spec.resolve import resolve
+
+PAGE = Path(__file__).with_name("parallel.md")
+START, END = "from the check. -->\n", "\n<!-- End of the table. -->"
+
+CARDS = Device(kind="cuda", name="any", native_bf16=True, native_fp8=True)
+LAYOUTS = {
+    "ddp": "strategy=ddp",
+    "fsdp": "strategy=fsdp",
+    **{f"z{stage}": f"strategy=deepspeed_z{stage}" for stage in (1, 2, 3)},
+    "tp": "tp=2",
+    "pp": "pp=2",
+}
+SETTINGS = [
+    *(
+        f"method={name}"
+        for name in ("full", "lora", "qlora", "dora", "ia3", "prompt_tuning", "vblora", "adalora", "lorafa")
+    ),
+    "quantize=int8",
+    *(f"optimizer={name}" for name in ("sgd", "adamw_bf16", "adamw8bit")),
+    "method=full precision=bf16",
+    *(f"precision={name}" for name in ("bf16_mixed", "fp16_mixed", "fp8")),
+    "compile=true",
+    "memory=recompute",
+    *(f"memory.offload={part}" for part in ("activations", "optimizer", "weights")),
+]
+
+
+def is_supported(settings: str) -> bool:
+    with composing(f"model=tiny devices=2 batch=1 {settings}".split()) as composer:
+        (request,) = composer.requests(composer.jobs())
+    return why_unsupported(resolve(request.spec, CARDS), ModelFiles(), CARDS) is None
+
+
+def current_page() -> str:
+    rows = [f"| | {' | '.join(LAYOUTS)} |", "|---|" + ":-:|" * len(LAYOUTS)]
+    for setting in SETTINGS:
+        marks = ["yes" if is_supported(f"{setting} {layout}") else "no" for layout in LAYOUTS.values()]
+        rows.append(f"| `{setting}` | {' | '.join(marks)} |")
+    before, _, rest = PAGE.read_text(encoding="utf-8").partition(START)
+    return before + START + "\n" + "\n".join(rows) + "\n" + END + rest.partition(END)[2]
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page(), encoding="utf-8")
