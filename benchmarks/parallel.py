@@ -22,9 +22,8 @@ LAYOUTS = [
 
 
 def print_memory() -> None:
-    print(
-        "| Layout | Weights, MiB | Optimizer, MiB | Peak, MiB | Weights and optimizer | Peak |\n|---|--:|--:|--:|--:|--:|"
-    )
+    print("| Layout | Weights, MiB | Optimizer, MiB | Peak, MiB | Weights and optimizer | Peak |")
+    print("|---|--:|--:|--:|--:|--:|")
     settings = {"model.id": SMOLLM, "method": "full", "data": "synthetic", "hardware": "cpu", "precision": "fp32"}
     settings |= {"devices": 2, "batch": 1, "global_batch": 4, "seq_len": 128, "steps": 2, "save_weights": False}
     with tempfile.TemporaryDirectory() as folder, chdir(folder):

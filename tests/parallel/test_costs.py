@@ -35,14 +35,16 @@ def test_only_the_first_rank_loads_the_whole_model(project):
         from lightning.pytorch import Callback
 
         class Stop(Callback):
-            def on_fit_start(self, trainer, module):
+            def setup(self, trainer, module, stage):
                 (memory,) = [each for each in trainer.callbacks if hasattr(each, "resident")]
                 raise RuntimeError(module.engine.from_each_rank(memory.resident.peak())[1])
         """,
     )
     shape = " model.architecture.".join(["", "hidden_size=512", "intermediate_size=2048", "num_hidden_layers=24"])
     for cell in sweep_layouts(project, [FSDP, Z3, TP, PP], f"method=full callbacks.stop._target_=loaded.Stop {shape}"):
-        assert int(cell.result["error"].split()[-1]) < 0.85 * 4 * cell.metrics["total_params"]
+        assert int(cell.result["error"].split()[-1]) < 0.85 * 4 * cell.metrics["total_params"], cell.result["spec"][
+            "label"
+        ]
 
 
 def test_gradients_are_reduced_once_a_step(project):

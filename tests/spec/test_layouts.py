@@ -44,7 +44,7 @@ def test_a_pretrained_models_own_config_decides():
 
 
 def test_the_layout_study_has_every_split_at_one_global_batch():
-    found = reasons("experiment=parallel_layouts")
+    found = reasons("experiment=parallel_layouts batch=64")
     assert {reason for _, reason in found} == {None}
     assert {spec.global_batch for spec, _ in found} == {1024}
     splits = {(16 // (tp * pp), tp, pp) for tp in (1, 2, 4, 8) for pp in (1, 2, 4, 8, 16) if tp * pp <= 16}

@@ -9,6 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
+_EMPTY = torch.ops.aten.empty.memory_format
+
 
 class LiveTensors(TorchDispatchMode):
     """While active, follows each storage from the operator that makes it until it is freed.
@@ -22,44 +24,49 @@ class LiveTensors(TorchDispatchMode):
         self._storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._sizes: dict[int, int] = {}
         self.now = self.peak = 0
-        # FSDP frees a block's weights by resizing their storage, which no operator shows.
-        self._may_shrink = torch.distributed.is_available() and torch.distributed.is_initialized()
+        # FSDP frees a block's weights by resizing their storage, which no operator shows. It makes them by `empty`.
+        self._may_shrink: set[int] = set()
+        self._has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
         # type() and not isinstance(), which would wake every lazy proxy in the process.
         existing = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+        self._follow([tensor for tensor in existing if type(tensor) is torch.nn.Parameter], may_shrink=True)
         self._follow(existing)
         self._follow([tensor.grad for tensor in existing if tensor.is_leaf])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self._follow([result] if isinstance(result, torch.Tensor) else tree_leaves(result))
+        self._follow([result] if isinstance(result, torch.Tensor) else tree_leaves(result), func is _EMPTY)
         return result
 
-    def _follow(self, values: Iterable[Any]) -> None:
+    def _follow(self, values: Iterable[Any], may_shrink: bool = False) -> None:
         for value in values:
             if is_traceable_wrapper_subclass(value):  # Such as a DTensor, which claims the size of the whole.
                 self._follow([getattr(value, inner) for inner in value.__tensor_flatten__()[0]])
             elif isinstance(value, torch.Tensor) and value.device.type == self._device_type:
                 try:
-                    self._add(value.untyped_storage())
+                    self._add(value.untyped_storage(), may_shrink)
                 except (RuntimeError, ValueError):  # Sparse, opaque and lazy tensors have no storage.
                     continue
-        if self.now > self.peak and self._may_shrink:
-            for known in list(self._storages.values()):
-                if (storage := known()) is not None:
-                    self._add(storage)
+        if self.now > self.peak:
+            for known in [self._storages.get(key) for key in list(self._may_shrink)]:
+                if known is not None and (storage := known()) is not None:
+                    self._add(storage, may_shrink=True)
         self.peak = max(self.peak, self.now)
 
-    def _add(self, storage: torch.UntypedStorage) -> None:
+    def _add(self, storage: torch.UntypedStorage, may_shrink: bool) -> None:
         key = id(storage)
         if key not in self._storages:
             # The compiler's fake tensors claim a device, and their storage gives them away.
             if storage.device.type == "meta":
                 return
             self._storages[key] = weakref.ref(storage, lambda _: self._forget(key))
+        if may_shrink and self._has_group:
+            self._may_shrink.add(key)
         size = storage.nbytes()
         self.now += size - self._sizes.get(key, 0)
         self._sizes[key] = size
 
     def _forget(self, key: int) -> None:
         del self._storages[key]
+        self._may_shrink.discard(key)
         self.now -= self._sizes.pop(key)
