@@ -57,6 +57,13 @@ def test_every_strategy_and_their_combinations(project, method):
         )
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_every_strategy_on_gpus(project, method):
+    compare(project, [DDP, FSDP, Z1, Z2, Z3, TP, PP], f"method={method} hardware=auto", tolerance=1e-3)
+
+
 def test_qlora(project):
     compare(project, [DDP, FSDP, Z2, Z3, PP], "method=qlora")
 

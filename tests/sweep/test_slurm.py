@@ -35,6 +35,7 @@ def test_each_cell_is_a_job_and_only_the_sweep_writes_to_mlflow(project, submit)
     project.write(
         "conf/experiment/jobs.yaml",
         """
+        hydra: {launcher: {partition: two}}
         cells:
           - {label: one}
           - {label: killed, callbacks.fault: {_target_: faults.Fault, kind: kill_job}}
@@ -42,7 +43,7 @@ def test_each_cell_is_a_job_and_only_the_sweep_writes_to_mlflow(project, submit)
           - {label: too large, nodes: 3}
         """,
     )
-    sweep = submit(f"-m experiment=jobs {SETTINGS} hydra.launcher.partition=two")
+    sweep = submit(f"-m experiment=jobs {SETTINGS}")
     output = sweep.communicate(timeout=600)[0]
     cells = {cell.result["spec"]["label"]: cell for cell in project.cells()}
     assert (sweep.returncode, len(cells)) == (1, 4), output

@@ -40,7 +40,6 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
         return False
     if master.hydra.launcher._target_ == _SLURM:
         _use_slurm(sweep, master)
-        composer.leave_out_launcher()  # The task function has the cell submitted, and waits for it.
     elif not master.hydra.launcher._target_.startswith(_BUILT_IN):
         raise InputError("hydra/launcher is basic or slurm. To use several devices of this machine, set side_by_side.")
     if master.hydra.sweeper._target_.startswith(_BUILT_IN) and not master.hydra.sweeper.params:
@@ -48,6 +47,8 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
     elif master.get("sweep") or master.get("cells"):
         raise InputError("An experiment's sweep and cells cannot be combined with hydra.sweeper. Keep one.")
     else:
+        if sweep.site.has_queue:
+            composer.leave_out_launcher()  # The task function has each cell submitted, and waits for it.
         axes = [for_hydra(axis.key, ",".join(axis.values)) for axis in composer.axes]
         hydra = GlobalHydra.instance().hydra
         assert hydra is not None
@@ -90,12 +91,13 @@ def _launch_grid(composer: Composer, sweep: Sweep, task: Callable[[DictConfig], 
         return
     master = composer.config(pending[0])
     callbacks = Callbacks(master)
-    context = HydraContext(config_loader=GlobalHydra.instance().config_loader(), callbacks=callbacks)
-    launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=master)
     callbacks.on_multirun_start(config=master, config_name=CONFIG_NAME)
-    # The launcher takes one job at a time, so cells that run together are done by the time that it asks.
-    if not sweep.site.in_order or any(request.spec.side_by_side > 1 for request in requests):
+    # The basic launcher takes one job at a time, so cells that run together are done by the time that it asks.
+    if sweep.site.has_queue or any(request.spec.side_by_side > 1 for request in requests):
         sweep.run_all([requests[position] for position in positions])
-    for job in launcher.launch(pending, initial_job_idx=0):
-        _ = job.return_value  # Raises what the job raised.
+    if not sweep.site.has_queue:
+        context = HydraContext(config_loader=GlobalHydra.instance().config_loader(), callbacks=callbacks)
+        launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=master)
+        for job in launcher.launch(pending, initial_job_idx=0):
+            _ = job.return_value  # Raises what the job raised.
     callbacks.on_multirun_end(config=master, config_name=CONFIG_NAME)

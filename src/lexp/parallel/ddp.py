@@ -31,8 +31,9 @@ class Replicated(OnRanks):
             _SYNC_BUFFERS: False,
         }
         super().configure_ddp()
-        # DDP orders its buckets anew after its first pass. A resumed run must sum in the same order from its start.
-        self._try_a_pass()
+        # DDP makes its buckets anew in its second pass. No step's memory, and no resumed run's sums, should show that.
+        for _ in range(2):
+            self._try_a_pass()
         model.zero_grad(set_to_none=False)
 
     def rehearse(self, step: Step) -> None:

@@ -1,6 +1,7 @@
 """Ask Slurm about a cell's job. This goes by `squeue`, since `sacct` needs a database that a cluster may not have."""
 
 import getpass
+import shutil
 import subprocess
 import time
 from contextlib import suppress
@@ -84,5 +85,9 @@ def is_queued(folder: CellFolder) -> bool:
         ticket = Ticket.model_validate_json(folder.slurm_file.read_bytes())
     except (OSError, ValueError):
         return False
-    job = listing(ticket.name).jobs.get(ticket.index)
-    return job is not None and not job.has_ended
+    if (result := folder.result()) is not None and result.status != "interrupted":
+        return False
+    found = listing(ticket.name)
+    if not found.looks:  # A controller that does not answer may well be running it.
+        return shutil.which("squeue") is not None
+    return ticket.index in found.jobs and not found.jobs[ticket.index].has_ended

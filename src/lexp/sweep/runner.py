@@ -121,7 +121,7 @@ class Sweep:
                 for cell in list(waiting):
                     if self._begin(cell):
                         waiting.remove(cell)
-                    elif self.site.in_order:
+                    elif not self.site.has_queue:
                         break
                 if waiting or self._running:
                     self.site.wait()
@@ -168,7 +168,7 @@ class Sweep:
         peak = self._preparer.prepare(cell).peak_tflops
         folder, draft = self._open_folder(cell)
         try:
-            if self.site.in_order:
+            if not self.site.has_queue:
                 self.forwarder.open(folder, cell.spec.name)
             self.display.starting(cell, folder)
             attempt = self.site.start(cell, cell.job("train", folder.path, peak))

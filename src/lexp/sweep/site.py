@@ -12,8 +12,8 @@ from lexp.sweep.workers import Workers
 
 
 class Site:
-    in_order = True
-    """Whether a cell that must wait holds up those behind it."""
+    has_queue = False
+    """Whether cells are handed to a scheduler. If not, they start at once and in order."""
 
     def __init__(self, workers: Workers, display: Display) -> None:
         self.workers, self._display = workers, display

@@ -78,7 +78,7 @@ class _Array:
 
 
 class Slurm(Site):
-    in_order = False
+    has_queue = True
 
     def __init__(self, workers: Workers, display: Display, settings: dict[str, Any], submit: Submit) -> None:
         """`settings` are the launcher's."""
