@@ -25,7 +25,7 @@ def print_memory() -> None:
     print("| Layout | Weights, MiB | Optimizer, MiB | Peak, MiB | Weights and optimizer | Peak |")
     print("|---|--:|--:|--:|--:|--:|")
     settings = {"model.id": SMOLLM, "method": "full", "data": "synthetic", "hardware": "cpu", "precision": "fp32"}
-    settings |= {"devices": 2, "batch": 1, "global_batch": 4, "seq_len": 128, "steps": 2, "save_weights": False}
+    settings |= {"devices": 2, "batch": 1, "global_batch": 4, "seq_len": 128, "steps": 1, "save_weights": False}
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         Path("conf/experiment").mkdir(parents=True)
         Path("conf/experiment/memory.yaml").write_text(json.dumps(settings | {"cells": LAYOUTS}))
@@ -45,30 +45,26 @@ def print_race(key: str, steps: int, gsm8k: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         on_two = ["devices=2", "strategy=ddp", f"batch={work.batch // 2}", "hang_timeout=null"]
         trainer = [sys.executable, str(HERE / "peers/run_trainer_ddp.py"), key, str(steps), str(gsm8k), "trainer"]
-        commands = {
-            LEXP: [*lexp_command(LEXP, work, steps, gsm8k, Path(folder)), *on_two],
-            "Trainer, defaults": trainer,
-            "Trainer, padding-free": [*trainer, "padding-free"],
-        }
-        ours, *peers = everyone = [Contender(*entry, Path(folder, str(n))) for n, entry in enumerate(commands.items())]
-        race(everyone, steps)
-    for peer in peers:
-        pairs = list(zip(ours.steps, peer.steps, strict=True))
-        own, theirs = (sum(step["seconds"] for step in each.steps[1:]) / (steps - 1) for each in (ours, peer))
-        ratios = [their["seconds"] / our["seconds"] for our, their in pairs[1:]]
-        gap = max(abs(our["loss"] - their["loss"]) for our, their in pairs)
-        by_step = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {work.title} | {peer.name} | {own:.2f} | {theirs:.2f} | {theirs / own:.2f} | {by_step} | {gap:.0e} |")
-        if gap > work.loss_tolerance:
-            sys.exit(f"The losses differ, so {peer.name} did not do lexp's work.")
+        ours = Contender(LEXP, [*lexp_command(LEXP, work, steps, gsm8k, Path(folder)), *on_two], Path(folder, "0"))
+        peer = Contender("Trainer", [*trainer, "padding-free"], Path(folder, "1"))
+        race([ours, peer], steps)
+    pairs = list(zip(ours.steps, peer.steps, strict=True))
+    own, theirs = (sum(step["seconds"] for step in each.steps[1:]) / (steps - 1) for each in (ours, peer))
+    ratios = [their["seconds"] / our["seconds"] for our, their in pairs[1:]]
+    gap = max(abs(our["loss"] - their["loss"]) for our, their in pairs)
+    by_step = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    print(f"| {work.title} | {own:.2f} | {theirs:.2f} | {theirs / own:.2f} | {by_step} | {gap:.0e} |", flush=True)
+    if gap > work.loss_tolerance:
+        sys.exit("The losses differ, so the Trainer did not do lexp's work.")
 
 
 def main() -> None:
     options = parse_options(__doc__, work=["full", "lora"], steps=10)
-    print_memory()
-    print("\n| Work | Peer | lexp, s | Peer, s | Speed ratio | By step | Loss gap |\n|---|---|--:|--:|--:|--:|--:|")
+    print("| Work | lexp, s | Trainer, s | Speed ratio | By step | Loss gap |\n|---|--:|--:|--:|--:|--:|")
     for key in options.work:
         print_race(key, options.steps, options.gsm8k)
+    print()
+    print_memory()
 
 
 if __name__ == "__main__":

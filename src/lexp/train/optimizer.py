@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from lexp.devices.precision import Placement
 from lexp.methods.base import Method
@@ -41,9 +41,8 @@ def build_optimizer(spec: Spec, groups: list[dict[str, Any]], lr: float) -> Opti
     options = dict(spec.optimizer.args)
     for key in {"lr", "weight_decay"} & options.keys():
         raise InputError(f"optimizer.args.{key} would be overruled. Set the key {key} itself.")
-    can_fuse = "fused" in inspect.signature(optimizer_class).parameters
-    if spec.optimizer.target == "torch.optim.SGD" and (spec.tp > 1 or spec.strategy.engine == "fsdp"):
-        can_fuse = False  # Its fused kernel takes no DTensors.
+    # SGD's fused kernel takes no DTensors, and on a CPU it leaves bf16 weights as they were.
+    can_fuse = "fused" in inspect.signature(optimizer_class).parameters and optimizer_class is not SGD
     if spec.fast and can_fuse and "foreach" not in options:
         options.setdefault("fused", True)
     try:
