@@ -97,7 +97,10 @@ class Contender:
 
     def _go(self) -> None:
         self._process.send_signal(signal.SIGCONT)
-        print(file=self._channel, flush=True)
+        try:
+            print(file=self._channel, flush=True)
+        except BrokenPipeError:
+            raise self._failure() from None
 
     def _report(self) -> dict[str, Any]:
         if not (line := self._channel.readline()):
