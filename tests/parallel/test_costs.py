@@ -10,14 +10,17 @@ from support.layouts import DDP, FSDP, PP, TP, Z1, Z3, sweep_layouts
 
 def test_each_rank_holds_its_share_of_weights_and_optimizer_state(project):
     shape = "model.architecture.hidden_size=128 model.architecture.num_hidden_layers=8"
-    cells = sweep_layouts(project, [DDP, Z1, Z3, FSDP, TP, PP], f"method=full optimizer=adamw lr=0.001 steps=2 {shape}")
+    alone, *cells = sweep_layouts(
+        project, ["", DDP, Z1, Z3, FSDP, TP, PP], f"method=full optimizer=adamw lr=0.001 steps=2 {shape}"
+    )
+    assert cells[0].metrics["memory_peak_bytes"] < 1.05 * alone.metrics["memory_peak_bytes"]
     whole = 4 * cells[0].metrics["total_params"]
     for cell, (weights, state) in zip(cells, [(1, 1), (1, 0.5), *[(0.5, 0.5)] * 4], strict=True):
         for rank in cell.result["ranks"]:
             assert rank["weight_bytes"] / whole == pytest.approx(weights, abs=0.03)
             assert rank["optimizer_bytes"] / (2 * whole) == pytest.approx(state, abs=0.03)
             assert rank["memory_peak_bytes"] > rank["weight_bytes"] + rank["optimizer_bytes"]
-    assert all(cell.metrics["memory_peak_bytes"] < 0.8 * cells[0].metrics["memory_peak_bytes"] for cell in cells[2:])
+    assert all(cell.metrics["memory_peak_bytes"] < 0.9 * cells[0].metrics["memory_peak_bytes"] for cell in cells[2:])
 
 
 def test_a_frozen_base_is_never_whole_on_a_rank(project):

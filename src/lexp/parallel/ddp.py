@@ -9,7 +9,6 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from lexp.data.batches import Step
 from lexp.data.micro_batch import MicroBatch
 from lexp.parallel.ranks import OnRanks
 
@@ -34,13 +33,12 @@ class Replicated(OnRanks):
         # DDP makes its buckets anew in its second pass. No step's memory, and no resumed run's sums, should show that.
         for _ in range(2):
             self._try_a_pass()
-        model.zero_grad(set_to_none=False)
-
-    def rehearse(self, step: Step) -> None:
-        self.accumulate(step)
-        self.after_update(self.optimizers[0])
+        self.clear_gradients()
 
     def after_update(self, optimizer: Optimizer) -> None:
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
         """The gradients are views of DDP's buckets, and would otherwise be made a second time."""
         if gradients := [p.grad for p in self.forward.model.parameters() if p.grad is not None]:
             torch._foreach_zero_(gradients)

@@ -73,8 +73,12 @@ class Engine(Team, Strategy):
     def rehearse(self, step: Step) -> None:
         """Both passes, leaving no gradient behind."""
         self.accumulate(step)
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
         self.forward.model.zero_grad()
-        self.optimizers[0].zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
 
     def parameter_groups(self, groups: Groups) -> Groups:
         return groups

@@ -88,6 +88,10 @@ class LanguageModel(LightningModule):
         self.log("train_loss", loss, logger=False, batch_size=1)
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Lightning calls this before training and before each evaluation."""
+        self.engine.clear_gradients()
+
     @property
     def _scaler(self) -> Any:
         return getattr(self.trainer.precision_plugin, "scaler", None)
