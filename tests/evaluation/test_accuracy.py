@@ -75,5 +75,5 @@ def test_plain_text_has_no_questions(project):
 def test_a_hang_while_scoring_the_untrained_model_ends_at_the_timeout(project):
     project.write("slow.py", "import time\ndef score(a, b):\n    return a == b or time.sleep(600)\n")
     ran = project.lexp("model=tiny steps=1 data.eval_size=2 generation.max_new_tokens=2 scorer=slow.score timeout=3")
-    assert "no baseline. It was still running at the timeout" in " ".join(ran.err.split())
+    assert "no baseline. Still running at the timeout" in " ".join(ran.err.split())
     assert project.cell().result["status"] == "timeout"

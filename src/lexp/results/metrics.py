@@ -1,5 +1,15 @@
 """The names of a cell's summary figures. docs/metrics.md defines them."""
 
+RATES = (
+    "tokens_per_sec",
+    "tokens_per_sec_per_device",
+    "samples_per_sec",
+    "step_time_sec",
+    "model_tflops",
+    "hardware_tflops",
+    "mfu",
+)
+
 METRICS = (
     "train_loss",
     "eval_loss_before",
@@ -8,13 +18,7 @@ METRICS = (
     "accuracy_before",
     "eval_accuracy",
     "forgetting",
-    "tokens_per_sec",
-    "tokens_per_sec_per_device",
-    "samples_per_sec",
-    "step_time_sec",
-    "model_tflops",
-    "hardware_tflops",
-    "mfu",
+    *RATES,
     "memory_peak_bytes",
     "memory_reserved_max_bytes",
     "memory_reserved_avg_bytes",
@@ -25,16 +29,6 @@ METRICS = (
     "total_flops",
     "train_time_sec",
     "total_time_sec",
-)
-
-RATES = (
-    "tokens_per_sec",
-    "tokens_per_sec_per_device",
-    "samples_per_sec",
-    "step_time_sec",
-    "model_tflops",
-    "hardware_tflops",
-    "mfu",
 )
 
 STEP_PREFIX = "step/"
