@@ -151,6 +151,9 @@ class Zero(OnRanks):
     def after_update(self, optimizer: Optimizer) -> None:
         """The engine has cleared the gradients."""
 
+    def clear_gradients(self) -> None:
+        """With offloading, those of the optimizer are the engine's lasting buffers."""
+
     def trained_weights(self) -> dict[str, Tensor]:
         return self._whole(frozen_too=False)
 
