@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -71,6 +72,7 @@ def project(tmp_path, monkeypatch, workers, empty_store):
     from support.project import Project
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # Loading a user's class adds the folder.
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)  # A stock MLFlowLogger sets it for good.
     (tmp_path / "mlflow.db").write_bytes(empty_store.read_bytes())
     return Project(tmp_path, workers)

@@ -2,12 +2,12 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, get_peft_model
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig
 
 from lexp.methods.base import Method
 from lexp.methods.master_weights import keep_in_fp32
 from lexp.methods.quantised import check_base
-from lexp.methods.saved import with_adapter
+from lexp.methods.saved import adapt, with_adapter
 from lexp.methods.targets import choose_targets, fit_sizes
 from lexp.spec.errors import InputError, UnsupportedError, one_line, suggestion
 from lexp.spec.schema import Spec
@@ -47,7 +47,7 @@ class Peft(Method):
             raise InputError(f"method={spec.method.name} refuses its settings. {one_line(error)}") from error
         check_base(config, spec)
         try:
-            return self._finish(get_peft_model(model, config), spec)
+            return self._finish(adapt(model, config), spec)
         except (ValueError, TypeError, NotImplementedError) as error:
             raise UnsupportedError(f"PEFT cannot put {self.peft_type} on this model. {one_line(error, 240)}") from error
 

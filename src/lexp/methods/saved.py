@@ -1,12 +1,20 @@
 """Put a saved PEFT adapter on a model, and merge it in."""
 
+import os
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from torch import nn
 
 from lexp.spec.errors import InputError, one_line
+
+
+def adapt(model: Any, config: Any) -> Any:
+    """BOFT's failed attempt to build its kernel leaves CXX=gcc in the environment, which would break compiling."""
+    with patch.dict(os.environ):
+        return get_peft_model(model, config)
 
 
 def with_adapter(model: Any, folder: Path, **changes: Any) -> Any:
@@ -16,7 +24,7 @@ def with_adapter(model: Any, folder: Path, **changes: Any) -> Any:
         config.inference_mode = False
         for name, value in changes.items():
             setattr(config, name, value)
-        adapted = get_peft_model(model, config)
+        adapted = adapt(model, config)
         saved = load_peft_weights(str(folder), device="cpu")
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"The adapter in {folder} does not fit this model. {one_line(error, 200)}") from error
