@@ -14,6 +14,8 @@ from support.project import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("LEXP_TEST_SLURM" not in os.environ, reason="needs .ci/slurm")]
 
+# lexp respects nohup, which the tests themselves may be run under.
+HANGS_UP = ["env", "--default-signal=HUP"]
 INSIDE = ["nsenter", f"--net=/run/netns/{os.environ.get('LEXP_TEST_SLURM')}"]
 SETTINGS = f"{MODEL} {TASK} method=full {WHEREABOUTS}"
 
@@ -27,7 +29,9 @@ def submit(project):
     """Has the cluster to itself."""
     write_task(project.with_faults())
     with FileLock(f"{os.environ['SLURM_CONF']}.lock"):
-        yield lambda command: project.spawn(f"{command} hydra/launcher=slurm", through=[*INSIDE, sys.executable])
+        yield lambda command: project.spawn(
+            f"{command} hydra/launcher=slurm", through=[*INSIDE, *HANGS_UP, sys.executable]
+        )
         slurm("scancel", "--me")
 
 
