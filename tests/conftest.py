@@ -43,6 +43,14 @@ def isolated_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def forgotten_user_code(monkeypatch):
+    """A user's module that one test loads in this process would otherwise stand in for the next test's."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("faults", None)
+
+
 @pytest.fixture(scope="session")
 def workers(isolated_environment):
     """One fork server for the whole run, so that the libraries are imported once."""
@@ -72,7 +80,6 @@ def project(tmp_path, monkeypatch, workers, empty_store):
     from support.project import Project
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))  # Loading a user's class adds the folder.
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)  # A stock MLFlowLogger sets it for good.
     (tmp_path / "mlflow.db").write_bytes(empty_store.read_bytes())
     return Project(tmp_path, workers)
