@@ -3,6 +3,7 @@ import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -35,11 +36,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LEXP_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
-        patch.delenv("FORCE_COLOR", raising=False)
+    with pytest.MonkeyPatch.context() as changes:
+        changes.setenv("LEXP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        changes.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        changes.delenv("MLFLOW_TRACKING_URI", raising=False)
+        changes.delenv("FORCE_COLOR", raising=False)
         yield
 
 
@@ -49,6 +50,13 @@ def forgotten_user_code(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     sys.modules.pop("faults", None)
+
+
+@pytest.fixture(autouse=True)
+def restored_environment():
+    """What training in this process sets would otherwise reach the processes that later tests start."""
+    with patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -68,8 +76,8 @@ def empty_store(tmp_path_factory, isolated_environment):
     from mlflow import MlflowClient
 
     folder = tmp_path_factory.mktemp("store")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)
+    with pytest.MonkeyPatch.context() as changes:
+        changes.chdir(folder)
         MlflowClient(f"sqlite:///{folder}/mlflow.db")
     return folder / "mlflow.db"
 

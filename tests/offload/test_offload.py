@@ -1,6 +1,7 @@
 """A CPU's host is its device. So there these show what moves and that nothing changes; a GPU shows the saving."""
 
 import gc
+import os
 import weakref
 from functools import partial
 from itertools import combinations
@@ -135,3 +136,11 @@ def test_each_saves_most_of_what_it_names(kind):
     (whole, weights), (less, _) = peak([]), peak([kind])
     named = {"optimizer": 8, "master": 2, "gradients": 4, "weights": 8}
     assert whole - less > 0.7 * (named[kind] * weights if kind in named else whole - 16 * weights)
+
+
+def test_streaming_leaves_the_network_interface_to_later_groups(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth7")
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    arranged(model_for("lora"), "cpu", offload=["weights"])
+    assert os.environ["GLOO_SOCKET_IFNAME"] == "eth7"

@@ -3,6 +3,7 @@
 import os
 import sys
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -56,10 +57,11 @@ def stream_blocks(model: nn.Module, device: torch.device) -> None:
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
     blocks = blocks_to("stream", model)
-    if not dist.is_initialized():  # FSDP needs a group, though one of one member sends nothing.
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    mesh, policy = init_device_mesh(device.type, (1,)), CPUOffloadPolicy(pin_memory=device.type != "cpu")
+    with patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo"):
+        if not dist.is_initialized():  # FSDP needs a group, though one of one member sends nothing.
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        mesh = init_device_mesh(device.type, (1,))
+    policy = CPUOffloadPolicy(pin_memory=device.type != "cpu")
     for block in blocks:
         fully_shard(block, mesh=mesh, offload_policy=policy, reshard_after_forward=True)
     # A common root lets each block fetch the next. It manages no weight itself.
