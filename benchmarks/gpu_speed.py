@@ -21,11 +21,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlatt
 from workloads import ALPHA, CLIP, RANK, Example
 
 from lexp.callbacks import Workload
-from lexp.callbacks.flop_count import FlopCount, utilisation
+from lexp.callbacks.flop_count import FlopCount
 from lexp.devices.peak import card_peaks
 from lexp.devices.precision import Placement, has_fp8_units
 from lexp.ops.adamw_bf16 import AdamWBf16
 from lexp.ops.arrange import Levers, arrange
+from lexp.results.utilisation import utilisation
 from lexp.spec.locations import builtin_conf
 
 # The micro-batch for 80 GB, and llmq's tokens per second on one H100 SXM in bf16 and in fp8.

@@ -8,8 +8,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from lexp.callbacks import Workload
-from lexp.callbacks.flop_count import FlopCount, utilisation
+from lexp.callbacks.flop_count import FlopCount
 from lexp.ops.fp8 import use_fp8
+from lexp.results.utilisation import utilisation
 from lexp.spec.machine import known_card
 from support.specs import requests
 

@@ -142,5 +142,5 @@ def test_streaming_leaves_the_network_interface_to_later_groups(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth7")
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
-    arranged(model_for("lora"), "cpu", offload=["weights"])
+    arranged(model_for("lora"), torch.device("cpu"), offload=["weights"])
     assert os.environ["GLOO_SOCKET_IFNAME"] == "eth7"

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import psutil
 
-from lexp.cli import run
+from lexp.cli import plan, run, tune
 from lexp.cli.main import dispatch
 
 
@@ -53,8 +53,9 @@ class Project:
     def lexp(self, command):
         """In this process, with the shared fork server."""
         out, err = io.StringIO(), io.StringIO()
-        shared = partial(run.main, workers=self._workers)
-        with redirect_stdout(out), redirect_stderr(err), patch.object(run, "main", shared):
+        with redirect_stdout(out), redirect_stderr(err), ExitStack() as patches:
+            for module in (run, plan, tune):
+                patches.enter_context(patch.object(module, "main", partial(module.main, workers=self._workers)))
             status = dispatch(shlex.split(command))
         return Ran(status, out.getvalue(), err.getvalue())
 

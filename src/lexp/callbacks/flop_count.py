@@ -72,15 +72,6 @@ class FlopCount:
         return 4 * self._attention_width * pairs
 
 
-def utilisation(
-    flops: float, in_fp8: float, seconds: float, peak: float | None, fp8_peak: float | None
-) -> float | None:
-    """MFU: the time that the FLOPs need at the peak rates, in TFLOP/s, over the time taken."""
-    if not peak or (in_fp8 and not fp8_peak):
-        return None
-    return ((flops - in_fp8) / peak + in_fp8 / (fp8_peak or peak)) / 1e12 / seconds
-
-
 def _recomputed(model: nn.Module) -> list[nn.Module]:
     """By lexp, or by Transformers' own checkpointing."""
     by_transformers = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())

@@ -4,10 +4,11 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from lexp.callbacks.flop_count import FlopCount, utilisation
+from lexp.callbacks.flop_count import FlopCount
 from lexp.callbacks.monitor import Monitor, TimedStep, over_ranks
 from lexp.callbacks.workload import workload_of
 from lexp.devices.peak import card_peaks, peak_tflops
+from lexp.results.utilisation import utilisation
 
 
 class FlopsMonitor(Monitor):

@@ -92,6 +92,20 @@ class Composer:
                 jobs.append([*chosen, *(for_hydra(key, text) for key, text in point.items())])
         return jobs
 
+    def require_multirun(self, is_given: bool) -> None:
+        if self.is_sweep and not is_given:
+            raise InputError("Several values for a key make a sweep: add -m. For one list, write key=[a,b].")
+
+    def listed_requests(self) -> list[Request]:
+        """Every cell, for a command that takes no sweeper plugin."""
+        self.refuse_intervals()
+        return self.requests(self.jobs())
+
+    def refuse_intervals(self) -> None:
+        for axis in self.axes:
+            if axis.continuous:
+                raise InputError(f"{axis.key}={axis.values[0]} needs a sweeper plugin. List the values instead.")
+
     def requests(self, jobs: Sequence[list[str]]) -> list[Request]:
         """Jobs that bring in a new value are composed first, so that a bad value is found at once."""
         seen: set[str] = set()
@@ -121,10 +135,11 @@ class Composer:
         overrides = [_as_typed(override) for override in hydra.overrides.task]
         explicit = {override.partition("=")[0] for override in overrides}
         discard_replaced_presets(tree, files, explicit | self._set_by_experiment.get(choices["experiment"], set()))
-        spec = keys.validate(tree)
+        tunes = tree["batch"] == "auto"
+        spec = keys.validate(tree | {"batch": 1} if tunes else tree)
         if spec.objective not in METRICS:
             raise InputError(f"objective={spec.objective} is not a metric.{suggestion(spec.objective, METRICS)}")
-        return Request(spec=spec, overrides=overrides)
+        return Request(spec=spec, overrides=overrides, tunes=tunes)
 
     def _check_options(self, settings: list[tuple[str, str]]) -> None:
         for key, text in settings:

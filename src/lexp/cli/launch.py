@@ -20,6 +20,7 @@ from lexp.spec.errors import InputError
 from lexp.sweep.runner import Sweep
 from lexp.sweep.slurm import Slurm
 from lexp.sweep.torchrun import Torchrun
+from lexp.sweep.tuning import Tuner
 
 _BUILT_IN = "hydra._internal.core_plugins."
 _SLURM = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"
@@ -28,22 +29,20 @@ _SLURM = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"
 def launch(composer: Composer, sweep: Sweep) -> bool:
     """False for a process of torchrun's that only helped another to run the sweep."""
 
+    tuner = Tuner(sweep)
+
     def task(config: DictConfig) -> float:
-        request = composer.request(config, HydraConfig.get())
+        (request,) = tuner.settle_all([composer.request(config, HydraConfig.get())])
         result = sweep.run(request)
         objective = result.metrics[request.spec.objective] if result.status == "ok" else None
         return math.nan if objective is None else objective
 
     chosen = composer.experiment_overrides()[0]
     master = composer.config(chosen)
-    if (torchrun := Torchrun.found()) and not _leads(torchrun, composer, sweep, master):
+    if not choose_site(composer, sweep, master):
         return False
-    if master.hydra.launcher._target_ == _SLURM:
-        _use_slurm(sweep, master)
-    elif not master.hydra.launcher._target_.startswith(_BUILT_IN):
-        raise InputError("hydra/launcher is basic or slurm. To use several devices of this machine, set side_by_side.")
     if master.hydra.sweeper._target_.startswith(_BUILT_IN) and not master.hydra.sweeper.params:
-        _launch_grid(composer, sweep, task)
+        _launch_grid(composer, sweep, tuner, task)
     elif master.get("sweep") or master.get("cells"):
         raise InputError("An experiment's sweep and cells cannot be combined with hydra.sweeper. Keep one.")
     else:
@@ -53,6 +52,17 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
         hydra = GlobalHydra.instance().hydra
         assert hydra is not None
         hydra.multirun(CONFIG_NAME, task, [*composer.hydra_overrides, *chosen, *axes, "hydra.mode=MULTIRUN"])
+    return True
+
+
+def choose_site(composer: Composer, sweep: Sweep, master: DictConfig) -> bool:
+    """Under torchrun, only the process that is to run the sweep gets True."""
+    if (torchrun := Torchrun.found()) and not _leads(torchrun, composer, sweep, master):
+        return False
+    if master.hydra.launcher._target_ == _SLURM:
+        _use_slurm(sweep, master)
+    elif not master.hydra.launcher._target_.startswith(_BUILT_IN):
+        raise InputError("hydra/launcher is basic or slurm. To use several devices of this machine, set side_by_side.")
     return True
 
 
@@ -79,13 +89,11 @@ def _use_slurm(sweep: Sweep, master: DictConfig) -> None:
     sweep.site = Slurm(sweep.workers, sweep.display, settings, partial(submit, master, context))
 
 
-def _launch_grid(composer: Composer, sweep: Sweep, task: Callable[[DictConfig], float]) -> None:
+def _launch_grid(composer: Composer, sweep: Sweep, tuner: Tuner, task: Callable[[DictConfig], float]) -> None:
     """In place of Hydra's basic sweeper, which knows no list of cells and checks none before the first runs."""
-    for axis in composer.axes:
-        if axis.continuous:
-            raise InputError(f"{axis.key}={axis.values[0]} needs a sweeper plugin. List the values instead.")
+    composer.refuse_intervals()
     jobs = composer.jobs()
-    requests = composer.requests(jobs)
+    requests = tuner.settle_all(composer.requests(jobs))
     positions = sweep.plan(requests)
     if not (pending := [jobs[position] for position in positions]):
         return

@@ -10,6 +10,8 @@ from lexp.spec.errors import InputError, suggestion
 from lexp.spec.secrets import redact
 
 SUBCOMMANDS = {
+    "plan": "predict each cell's memory and time, with no weights and no GPU",
+    "tune": "find the fastest micro-batch and memory levers that fit",
     "preview": "show examples as tokenised, and which tokens are trained",
     "report": "write one HTML page that compares results",
     "export": "write the comparison table as CSV or Markdown",

@@ -15,7 +15,6 @@ from lexp.cli.conf_folders import ConfFolders
 from lexp.cli.launch import launch
 from lexp.cli.main import SUBCOMMANDS
 from lexp.spec import keys
-from lexp.spec.errors import InputError
 from lexp.spec.secrets import redact_settings
 from lexp.sweep.display import Display
 from lexp.sweep.runner import Sweep
@@ -26,8 +25,7 @@ def main(arguments: list[str], workers: Workers | None = None) -> int:
     """Callers that run many sweeps pass their own `workers`, and so import the libraries once."""
     options = _parser().parse_intermixed_args(arguments)
     with composing(options.overrides, options.config_dir) as composer:
-        if composer.is_sweep and not options.multirun:
-            raise InputError("Several values for a key make a sweep: add -m. For one list, write key=[a,b].")
+        composer.require_multirun(options.multirun)
         if options.cfg:
             _print_configs(composer)
             return 0
@@ -64,7 +62,8 @@ def _conclude(sweep: Sweep, arguments: list[str], is_sweep: bool) -> None:
 
 
 def _print_configs(composer: Composer) -> None:
-    specs = [redact_settings(request.spec.model_dump()) for request in composer.requests(composer.jobs())]
+    requests = composer.requests(composer.jobs())
+    specs = [redact_settings(each.spec.model_dump() | ({"batch": "auto"} if each.tunes else {})) for each in requests]
     print(yaml.safe_dump_all(specs, sort_keys=False, allow_unicode=True), end="")
 
 

@@ -14,6 +14,8 @@ from lexp.data.micro_batch import MicroBatch
 from lexp.spec.schema import Spec
 from lexp.spec.seat import ALONE, Seat
 
+_MOST_STEPS_IN_A_TRIAL = 100
+
 
 @dataclass(frozen=True)
 class Step:
@@ -35,7 +37,8 @@ class Steps:
         self._split, self._spec, self._replica = split, spec, replica
         self.steps_done = steps_done
         self.per_epoch = math.ceil(len(split) / spec.global_batch)
-        self.total = spec.steps or math.ceil(round((spec.epochs or 1) * self.per_epoch, 9))
+        self._planned = spec.steps or math.ceil(round((spec.epochs or 1) * self.per_epoch, 9))
+        self.total = _MOST_STEPS_IN_A_TRIAL if spec.trial else self._planned
 
     def __len__(self) -> int:
         return self.per_epoch
@@ -69,23 +72,34 @@ class Steps:
             yield Step([MicroBatch.filler()] * lacking + own, int(self._trained[chosen].sum()))
 
     def largest(self, padded: bool) -> Step:
-        """A step that needs as much memory as the worst one in the run."""
-        lengths, spec = self._lengths, self._spec
-        worst, size = np.arange(0), 0
-        for done in range(self.total):
-            epoch, step = divmod(done, self.per_epoch)
-            if step == 0:
-                order = self._order(epoch)
-            if size and self.has_fixed_shapes:
-                break
-            for group in chain(*self._shares(self._chosen(order, step))):
-                tokens = lengths[group].max() * len(group) if padded else lengths[group].sum()
-                worst, size = (group, tokens) if tokens > size else (worst, size)
+        """A step that needs as much memory as the worst one in the run, or in the run that a trial stands for."""
+        spec, worst, size = self._spec, np.arange(0), 0
+        for groups in self._micro_batches():
+            lengths = self._lengths[groups]
+            tokens = lengths.max(1) * lengths.shape[1] if padded else lengths.sum(1)
+            worst, size = (groups[tokens.argmax()], tokens.max()) if tokens.max() > size else (worst, size)
         # With accumulation, an earlier micro-batch's gradients are already there.
         accumulates = spec.batch * spec.replicas < min(spec.global_batch, len(self._split))
-        earlier = [self._load(np.array([lengths.argmin()]))] if accumulates else []
+        earlier = [self._load(np.array([self._lengths.argmin()]))] if accumulates else []
         batches = [*earlier, *[self._load(worst)] * spec.pp]  # A pipeline's first stage holds that many at once.
         return Step(batches, sum(sum(batch.trained) for batch in batches))
+
+    def uses(self) -> NDArray[np.int64]:
+        """How often the run trains on each example."""
+        epochs, steps = divmod(self.total, self.per_epoch)
+        uses = np.full(len(self._split), epochs)
+        uses[self._order(epochs)[: steps * self._spec.global_batch]] += 1
+        return uses
+
+    def _micro_batches(self) -> Iterator[NDArray[np.intp]]:
+        """All the run's, many at a time, with a row for each."""
+        size = self._spec.global_batch
+        for epoch in range(1 if self.has_fixed_shapes else math.ceil(self._planned / self.per_epoch)):
+            order = self._order(epoch)[: (self._planned - epoch * self.per_epoch) * size]
+            whole, short = np.split(order, [len(order) // size * size])
+            for steps in (whole.reshape(-1, size), short[None]):
+                if steps.size:
+                    yield from chain(*self._shares(steps))
 
     def _order(self, epoch: int) -> NDArray[np.intp]:
         if not self._spec.data.shuffle:
@@ -96,12 +110,15 @@ class Steps:
         return order[step * self._spec.global_batch : (step + 1) * self._spec.global_batch]
 
     def _shares(self, chosen: NDArray[np.intp]) -> list[list[NDArray[np.intp]]]:
-        """Each replica's micro-batches. Examples are dealt there and back by length, so that none waits long."""
+        """Each replica's micro-batches, of one step or of a row of steps.
+
+        Examples are dealt there and back by length, so that none waits long.
+        """
         batch, replicas = self._spec.batch, self._spec.replicas
         places = np.argsort(np.argsort(-self._lengths[chosen], kind="stable")) % (2 * replicas)
         owners = np.minimum(places, 2 * replicas - 1 - places)
-        shares = [chosen[owners == replica] for replica in range(replicas)]
-        return [[share[start : start + batch] for start in range(0, len(share), batch)] for share in shares]
+        shares = [chosen[owners == replica].reshape(*chosen.shape[:-1], -1) for replica in range(replicas)]
+        return [[share[..., at : at + batch] for at in range(0, share.shape[-1], batch)] for share in shares]
 
     def _load(self, group: NDArray[np.intp]) -> MicroBatch:
         return MicroBatch.of([self._split[position] for position in group])

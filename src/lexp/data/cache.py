@@ -11,9 +11,14 @@ from lexp.spec.errors import InputError
 from lexp.spec.locations import cache_dir
 
 
+def cached_folder(kind: str, key: object) -> Path:
+    """It exists only once it is whole."""
+    return cache_dir() / kind / digest(key)[:24]
+
+
 def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
     """The folder that `build` filled for this key."""
-    folder = cache_dir() / kind / digest(key)[:24]
+    folder = cached_folder(kind, key)
     if folder.is_dir():
         return folder
     try:

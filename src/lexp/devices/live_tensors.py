@@ -27,6 +27,9 @@ class LiveTensors(TorchDispatchMode):
         # FSDP frees a block's weights by resizing their storage, which no operator shows. It makes them by `empty`.
         self._may_shrink: set[int] = set()
         self._has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._follow_existing()
+
+    def _follow_existing(self) -> None:
         # type() and not isinstance(), which would wake every lazy proxy in the process.
         existing = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
         self._follow([tensor for tensor in existing if type(tensor) is torch.nn.Parameter], may_shrink=True)
@@ -48,10 +51,14 @@ class LiveTensors(TorchDispatchMode):
                 except (RuntimeError, ValueError):  # Sparse, opaque and lazy tensors have no storage.
                     continue
         if self.now > self.peak:
-            for known in [self._storages.get(key) for key in list(self._may_shrink)]:
-                if known is not None and (storage := known()) is not None:
-                    self._add(storage, may_shrink=True)
+            self._notice_shrinking()
         self.peak = max(self.peak, self.now)
+
+    def _notice_shrinking(self) -> None:
+        for key in list(self._may_shrink):
+            known = self._storages.get(key)
+            if known is not None and (storage := known()) is not None and storage.nbytes() != self._sizes[key]:
+                self._resize(key, storage.nbytes())
 
     def _add(self, storage: torch.UntypedStorage, may_shrink: bool) -> None:
         key = id(storage)
@@ -62,7 +69,9 @@ class LiveTensors(TorchDispatchMode):
             self._storages[key] = weakref.ref(storage, lambda _: self._forget(key))
         if may_shrink and self._has_group:
             self._may_shrink.add(key)
-        size = storage.nbytes()
+        self._resize(key, storage.nbytes())
+
+    def _resize(self, key: int, size: int) -> None:
         self.now += size - self._sizes.get(key, 0)
         self._sizes[key] = size
 

@@ -8,7 +8,7 @@ from lexp.results.folder import CellFolder
 from lexp.spec.digest import digest, file_digest
 from lexp.spec.errors import InputError, one_line
 from lexp.spec.groups import ModelSpec
-from lexp.spec.inputs import Adapter, ModelFiles
+from lexp.spec.inputs import ROUGH_TOKENIZER, Adapter, ModelFiles
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
@@ -29,6 +29,19 @@ def fetch_model(model: ModelSpec, needs_tokenizer: bool = True) -> ModelFiles:
         with suppress(OSError, ValueError, TypeError):  # Transformers will say what is wrong with it.
             files.config = dict(json.loads((files.folder / "config.json").read_bytes()))
     return files
+
+
+def fetch_outline(model: ModelSpec, needs_tokenizer: bool = True) -> ModelFiles:
+    """For a plan: no weights, and nothing at all if the model's architecture is written down."""
+    is_written_down = "model_type" in model.architecture
+    if is_written_down and not needs_tokenizer:
+        return ModelFiles(has_tokenizer=False, config=model.architecture)
+    try:
+        return fetch_model(model.model_copy(update={"pretrained": False}))
+    except InputError:
+        if not is_written_down:
+            raise
+        return ModelFiles(tokenizer=ROUGH_TOKENIZER, config=model.architecture)
 
 
 def _content(files: list[Path]) -> str:

@@ -26,13 +26,22 @@ def quantization_config(quantize: Quantization, products: torch.dtype) -> Any:
     )
 
 
-def with_4bit_layers(skeleton: Any, products: torch.dtype) -> None:
-    """Give a model with no weights the layers that loading it in nf4 would."""
+def with_quantised_layers(skeleton: Any, quantize: Quantization, products: torch.dtype) -> None:
+    """Give a model the layers that loading it quantised would. They have no weights."""
     import_bitsandbytes()
-    quantizer = AutoHfQuantizer.from_config(quantization_config("nf4", products), pre_quantized=False)
+    quantizer = AutoHfQuantizer.from_config(quantization_config(quantize, products), pre_quantized=False)
     quantizer.preprocess_model(skeleton, device_map=None)
     quantizer.postprocess_model(skeleton)
     keep_trainable(skeleton)
+
+
+def quantise_in_place(model: Any, quantize: Quantization, products: torch.dtype) -> None:
+    before = dict(model.named_modules())
+    with_quantised_layers(model, quantize, products)
+    for name, layer in model.named_modules():
+        if layer is not before[name]:
+            layer.source_cls = type(before[name])
+            layer.weight, layer.bias = quantised_for(layer, before[name].weight.detach()), before[name].bias
 
 
 def is_4bit(weight: torch.Tensor) -> bool:

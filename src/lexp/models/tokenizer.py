@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from lexp.spec.errors import InputError, one_line
 from lexp.spec.groups import ModelSpec
-from lexp.spec.inputs import ModelFiles
+from lexp.spec.inputs import ROUGH_TOKENIZER, ModelFiles
 
 BYTE_TOKEN_IDS = {"bos_token_id": None, "eos_token_id": 256, "pad_token_id": 257}
 
 
 def load_tokenizer(model: ModelSpec, files: ModelFiles) -> Any:
     if files.folder is None:
-        return byte_tokenizer()
+        return rough_tokenizer() if files.tokenizer == ROUGH_TOKENIZER else byte_tokenizer()
     try:
         tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=model.trust_remote_code)
     except Exception as error:
@@ -35,3 +35,10 @@ def byte_tokenizer() -> Any:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|eos|>", "<|pad|>"])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|eos|>", pad_token="<|pad|>")
+
+
+def rough_tokenizer() -> Any:
+    """Cuts text about where today's tokenizers do: at words, digits and signs. Every piece is the same token."""
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "<|eos|>": 1}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r" ?[A-Za-z]{1,8}| ?[!-/:-@]{1,2}|\s+|."), "isolated")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|eos|>")

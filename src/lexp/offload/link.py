@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lexp.devices.pretend import kind_of
+
 IN_FLIGHT_BYTES = 256 * 2**20
 """How far copies may run ahead of compute, or behind it. It is the device memory that overlap costs."""
 
@@ -15,9 +17,13 @@ Arrival = Callable[[], Tensor]
 """Makes the compute stream wait for a copy, and returns it."""
 
 
-@cache
 def link_to(device: torch.device) -> "Link":
-    return Link(device) if device.type == "cpu" else _StreamedLink(device)
+    return _link(device, kind_of(device))
+
+
+@cache
+def _link(device: torch.device, kind: str) -> "Link":
+    return Link(device) if kind == "cpu" else _StreamedLink(device)
 
 
 class Link:
@@ -62,7 +68,8 @@ class _StreamedLink(Link):
         return arrive
 
     def finish(self) -> None:
-        self._stream.synchronize()
+        if self._in_flight:
+            self._in_flight[-1][1].synchronize()  # The stream copies in order.
         self._in_flight.clear()
         self._bytes = 0
 
@@ -71,7 +78,7 @@ class _StreamedLink(Link):
         self._stream.wait_stream(compute)
         with self._backend.stream(self._stream):
             target.copy_(source, non_blocking=True)
-        done = self._stream.record_event()
+        (done := self._backend.Event()).record(self._stream)
         # Held until compute has waited for the copy, so that the allocator cannot hand its memory out before.
         self._in_flight.append((on_device, done))
         self._bytes += on_device.nbytes

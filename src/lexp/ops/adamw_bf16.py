@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from lexp.devices.pretend import kind_of
 from lexp.devices.shards import shard_of
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -55,7 +56,7 @@ class AdamWBf16(Optimizer):
         generator = torch.Generator(parameter.device).manual_seed(state["seed"] + step)
         lr, (beta1, beta2) = group["lr"], group["betas"]
 
-        size = _SLICE_ON_CPU if parameter.is_cpu else _SLICE_ELSEWHERE
+        size = _SLICE_ON_CPU if kind_of(parameter.device) == "cpu" else _SLICE_ELSEWHERE
         tensors = [shard_of(tensor) for tensor in (parameter, parameter.grad, *(state[name] for name in _MOMENTS))]
         rows = max(1, size // max(1, tensors[0].shape[1:].numel()))
         for weight, gradient, *moments in zip(*(torch.atleast_1d(t).split(rows) for t in tensors), strict=True):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lexp.devices.precision import Placement
+from lexp.devices.pretend import kind_of
 from lexp.models.structure import find_head
 from lexp.offload.activations import HostActivations
 from lexp.offload.link import link_to
@@ -65,7 +66,7 @@ def arrange(
         forward, fallbacks = fast_forward(forward, longest, levers.head_chunk)
         for fallback in fallbacks:
             note(fallback)
-    in_fp32_on_cpu = device.type == "cpu" and placement.products == torch.float32
+    in_fp32_on_cpu = kind_of(device) == "cpu" and placement.products == torch.float32
     if levers.fast and in_fp32_on_cpu and not levers.compile and onednn_is_faster():
         use_onednn(model, except_for=find_head(model))
     if levers.fp8:

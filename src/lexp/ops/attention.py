@@ -19,6 +19,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from lexp.devices.precision import autocast_dtype
+from lexp.devices.pretend import kind_of
 from lexp.spec.errors import UnsupportedError
 
 CAUSAL = "lexp_packed"
@@ -128,7 +129,7 @@ def _after_prefix(attend: Callable[..., Tensor], query: Tensor, key: Tensor, val
 def _fused(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
-    if query.device.type != "cpu" and (mask is not None or not _has_flash(query, value)):
+    if kind_of(query.device) != "cpu" and (mask is not None or not _has_flash(query, value)):
         # Of the GPU kernels only flash attention shares key heads; the rest would fall back to full scores.
         key, value = _repeat_heads(key, query), _repeat_heads(value, query)
     return scaled_dot_product_attention(
@@ -161,10 +162,10 @@ def _product_dtype(value: Tensor) -> torch.dtype:
 
 def _has_flash(query: Tensor, value: Tensor) -> bool:
     """The conditions of the flash kernel, which is also behind varlen_attn."""
-    if not query.is_cuda or _product_dtype(value) == torch.float32:
+    if kind_of(query.device) != "cuda" or _product_dtype(value) == torch.float32:
         return False
     width = query.shape[-1]
-    return width == value.shape[-1] and width % 8 == 0 and width <= 256 and _card_has_flash()
+    return width == value.shape[-1] and width % 8 == 0 and width <= 256 and (query.is_cpu or _card_has_flash())
 
 
 @torch.compiler.assume_constant_result

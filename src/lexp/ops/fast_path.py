@@ -39,6 +39,15 @@ class FastPath:
         lean = any(isinstance(module, _LEAN_LAYERS) for module in fast.model.modules())
         return cls(lean, fast.head.rule if fast.head else None, fast.packed_attention)
 
+    @classmethod
+    def assumed(cls, plain: Forward, longest: int) -> "FastPath | None":
+        """With no trial, for a plan, whose tensors have no values to compare. None if a part is sure to be left out."""
+        try:
+            _plain_head(plain)
+            return cls(True, LogitRule(), _packed_attention(plain, longest))
+        except UnsupportedError:
+            return None
+
     def put_on(self, plain: Forward, head_chunk: int | None) -> Forward:
         if self.lean:
             _extend_layers(plain.model)
@@ -63,7 +72,7 @@ def fast_forward(plain: Forward, longest: int, head_chunk: int | None = None) ->
         except UnsupportedError as why:
             reasons.append(f"The head computes full logits for this model: {why}.")
         try:
-            forward = _without_padding(forward, trial, longest)
+            forward = trial.checked(replace(forward, packed_attention=_packed_attention(forward, longest)))
         except UnsupportedError as why:
             reasons.append(f"Batches are padded for this model: {why}.")
     plain.model.train(was_training)
@@ -115,7 +124,7 @@ def _use_lean_layers(plain: Forward, trial: _Trial) -> None:
         raise
 
 
-def _without_padding(forward: Forward, trial: _Trial, longest: int) -> Forward:
+def _packed_attention(forward: Forward, longest: int) -> str:
     transformer: Any = find_transformer(forward.model)
     config = transformer.config.get_text_config()
     other_layers = set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS
@@ -127,13 +136,18 @@ def _without_padding(forward: Forward, trial: _Trial, longest: int) -> Forward:
     windowed = any(0 < (getattr(config, name, None) or 0) < longest for name in _WINDOW_SETTINGS)
     if windowed and forward.prompt.length:
         raise UnsupportedError("its attention window would slide past the learned prompt")
-    return trial.checked(replace(forward, packed_attention=attention.MASKED if windowed else attention.CAUSAL))
+    return attention.MASKED if windowed else attention.CAUSAL
 
 
-def _chunked_head(plain: Forward, batch: MicroBatch, chunk: int | None) -> ChunkedHead:
+def _plain_head(plain: Forward) -> nn.Linear:
     layer = find_head(plain.model)
     if type(layer) is not nn.Linear or layer._forward_hooks or layer._forward_pre_hooks:
         raise UnsupportedError("its head is not a plain linear layer")
+    return layer
+
+
+def _chunked_head(plain: Forward, batch: MicroBatch, chunk: int | None) -> ChunkedHead:
+    layer = _plain_head(plain)
     return ChunkedHead(layer, _logit_rule(plain, layer, batch), chunk, plain.placement.products)
 
 

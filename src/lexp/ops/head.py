@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from lexp.devices.pretend import kind_of
 from lexp.devices.shards import shard_of
 from lexp.ops.compiled import is_followed
 
@@ -93,9 +94,9 @@ class _HeadLoss(torch.autograd.Function):
         bias_V = None if bias_V is None else bias_V.to(head.products)
         losses_N = hidden_NH.new_empty(len(targets_N), dtype=torch.float32)
 
-        is_tiled = hidden_NH.is_cpu and head.products == torch.float32 and grad_weight is grad_bias is None
-        is_tiled = is_tiled and head.allows_tiles
-        most = head.chunk or (256 if hidden_NH.is_cpu and not is_tiled else 2048)
+        on_cpu = kind_of(hidden_NH.device) == "cpu"
+        is_tiled = on_cpu and head.products == torch.float32 and grad_weight is grad_bias is None and head.allows_tiles
+        most = head.chunk or (256 if on_cpu and not is_tiled else 2048)
         # Equal chunks, since a short last one would run its products slowly.
         chunk = math.ceil(len(targets_N) / math.ceil(len(targets_N) / most)) if len(targets_N) else 1
 

@@ -26,7 +26,8 @@ class OnRanks(Engine, DDPStrategy):
         # The module logs figures that it has reduced itself, and torch warns of its own calls at each of them.
         warnings.filterwarnings("ignore", ".*sync_dist=True")
         warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
-        group.join(self.seat, job.meeting, self.placement.device)
+        if job.task != "forecast":  # It has a group that only pretends.
+            group.join(self.seat, job.meeting, self.placement.device)
 
     def from_leader(self, make: Callable[[], Item]) -> Item:
         return group.from_leader(make)

@@ -20,6 +20,7 @@ METRICS = (
     "forgetting",
     *RATES,
     "memory_peak_bytes",
+    "memory_predicted_bytes",
     "memory_reserved_max_bytes",
     "memory_reserved_avg_bytes",
     "memory_reserved_p99_bytes",

@@ -12,6 +12,8 @@ SLOWDOWN_RATIO = 1.5
 MIN_LOST_SEC = 0.5
 MIN_LOST_SHARE = 0.02
 MIN_WINDOW, MAX_WINDOWS = 3, 10
+WORST_STEPS = 2
+"""A trial opens with its worst micro-batch, twice, since a first step has no optimizer state yet."""
 
 
 def timed_steps(steps: Sequence[Line]) -> list[Line]:
@@ -25,6 +27,18 @@ def uneven_pace(steps: Sequence[Line]) -> str | None:
         return None
     matters = max(MIN_LOST_SEC, MIN_LOST_SHARE * sum(step["step_time_sec"] for step in timed))
     return _slowdown(timed, matters) or _stall(timed, matters)
+
+
+def collapse(steps: Sequence[Line]) -> str | None:
+    """Say how a trial's speed broke down, on its worst micro-batch or later, if it did."""
+    timed = timed_steps(steps)
+    if not timed:
+        return None
+    worst = steps[WORST_STEPS - 1]
+    ratio = _slower(_typical([worst]), _typical(timed))
+    if ratio >= STALL_RATIO and worst["step_time_sec"] * (1 - 1 / ratio) >= MIN_LOST_SEC:
+        return f"Its worst micro-batch took {ratio:.1f}× the usual time."
+    return uneven_pace(steps)
 
 
 def speed_noise(steps: Sequence[Line]) -> float:

@@ -29,6 +29,8 @@ class Result(BaseModel):
     metrics: dict[str, int | float | None] = dict.fromkeys(METRICS)
     ranks: list[dict[str, int]] = []
     """Each rank's memory, under a strategy."""
+    predicted_bytes: dict[str, int] = {}
+    """The predicted peak's weights, gradients, optimizer state, activations and logits."""
     spec: dict[str, Any] = {}
     environment: dict[str, Any] = {}
     cell: str = ""

@@ -15,6 +15,11 @@ def show_count(count: float) -> str:
     return f"{count:.0f}"
 
 
+def show_flops(flops: float) -> str:
+    power = min(len(prefixes := " kMGTPEZ") - 1, (len(f"{flops:.0f}") - 1) // 3)
+    return f"{show_figure(flops / 1000**power)} {prefixes[power]}".strip()
+
+
 def show_figure(value: float) -> str:
     """Three significant digits, or all that stand before the point."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"

@@ -17,6 +17,8 @@ HOUSEKEEPING = {"name", "label", "output_dir", "objective", "rerun", "timeout", 
     "keep_checkpoints",
     "save_weights",
     "profile",
+    "skip_predicted_oom",
+    "tune_budget",
 }
 
 # Names and paths give way to content, and to the device that was found.

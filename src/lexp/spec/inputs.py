@@ -7,6 +7,9 @@ from pydantic import BaseModel
 
 from lexp.spec.groups import ModelSpec
 
+ROUGH_TOKENIZER = "rough"
+"""Stands in where a plan cannot have the model's own. It gives only lengths."""
+
 
 class ModelFiles(BaseModel):
     folder: Path | None = None

@@ -12,9 +12,12 @@ from lexp.spec.seat import Seat
 GaveUp = Literal["oom", "unsupported", "diverged", "failed", "interrupted"]
 
 
+Task = Literal["prepare", "forecast", "baseline", "train"]
+"""Check and tokenise the inputs; predict the cell's cost; score the untrained model; run the cell."""
+
+
 class Job(BaseModel):
-    task: Literal["prepare", "baseline", "train"]
-    """`prepare` checks the inputs and tokenises them, `baseline` scores the untrained model, `train` runs the cell."""
+    task: Task
     spec: Spec
     inputs: Inputs
     folder: Path
@@ -22,6 +25,8 @@ class Job(BaseModel):
     """Measured once by `prepare`, so that every cell's MFU has the same denominator."""
     baseline: str | None = None
     """The cache's key for the untrained model's scores, if the cell needs them."""
+    prepared: "Prepared | None" = None
+    """For `forecast`, which checks its own counts against these."""
     threads: int | None = None
     cores: list[int] = []
     """The CPU cores to stay on, when other cells run beside this one."""
@@ -57,6 +62,8 @@ class Prepared(BaseModel):
     warnings: list[str] = []
     parameters: int = 0
     trainable: int = 0
+    total: int = 0
+    """With the method's own. Both are 0 if it cannot say without weights."""
     peak_tflops: float | None = None
 
     @staticmethod

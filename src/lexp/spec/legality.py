@@ -9,19 +9,22 @@ from lexp.spec.machine import Device
 from lexp.spec.schema import Spec
 
 
-def why_unsupported(spec: Spec, model: ModelFiles, device: Device) -> str | None:
-    """The reason that a resolved spec cannot train, or None if it can."""
-    return _why_not_on_any_layout(spec) or why_not_laid_out(spec, model, device) or _why_not_installed(spec)
+def why_unsupported(spec: Spec, model: ModelFiles, device: Device, only_planned: bool = False) -> str | None:
+    """The reason that a resolved spec cannot train, or None if it can. A plan needs fewer packages."""
+    return (
+        _why_not_on_any_layout(spec) or why_not_laid_out(spec, model, device) or _why_not_installed(spec, only_planned)
+    )
 
 
-def _why_not_installed(spec: Spec) -> str | None:
+def _why_not_installed(spec: Spec, only_planned: bool) -> str | None:
+    on_deepspeed = spec.strategy.engine == "deepspeed" and not only_planned
     for needed, setting, package, extra in (
         (spec.precision.fp8, "precision=fp8", "torchao", "fp8"),
-        (spec.strategy.engine == "deepspeed", f"strategy={spec.strategy.name}", "deepspeed", "deepspeed"),
+        (on_deepspeed, f"strategy={spec.strategy.name}", "deepspeed", "deepspeed"),
     ):
         if needed and not find_spec(package):
             return f"{setting} needs {package}. Install lexp with its {extra} extra: pip install '.[{extra}]'."
-    if spec.pp > 1 and tuple(map(int, version("torch").split(".")[:2])) < (2, 13):
+    if spec.pp > 1 and not only_planned and tuple(map(int, version("torch").split(".")[:2])) < (2, 13):
         return f"Pipelines need torch 2.13 or later, and this is {version('torch')}."
     return None
 

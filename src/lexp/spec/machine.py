@@ -15,6 +15,8 @@ class Device(BaseModel):
     native_bf16: bool
     native_fp8: bool = False
     threads: int | None = None
+    memory: int | None = None
+    """Its bytes, if it was looked at."""
     count: int | None = None
     """How many of them a node has. None if any number may be asked for."""
     uuids: list[str] = []
@@ -44,12 +46,28 @@ def choose_device(hardware: HardwareSpec, machine: Machine) -> Device:
     raise InputError(f"hardware={hardware.name} is not in this machine, which has {present}. Use hardware=auto.")
 
 
+def taken_on_trust(hardware: HardwareSpec) -> Device:
+    """Any number of a named accelerator that this machine need not have."""
+    assert hardware.kind != "auto"
+    rates = hardware.peak_tflops
+    has_bf16 = "bf16" in rates or hardware.kind == "mps"
+    return Device(kind=hardware.kind, name=hardware.name, native_bf16=has_bf16, native_fp8="fp8" in rates, nodes=None)
+
+
+def planned_device(hardware: HardwareSpec, machine: Machine) -> Device:
+    """For a plan, which may ask for more devices and nodes than there are here."""
+    if hardware.kind not in ("auto", "cpu"):
+        return taken_on_trust(hardware)
+    return choose_device(hardware, machine).model_copy(update={"count": None, "nodes": None})
+
+
 def describe_hardware(hardware: HardwareSpec, device: Device) -> HardwareSpec:
     """The named hardware, or for `auto` the file of the card that was found."""
     if hardware.kind != "auto":
         return hardware
     card = known_card(device.name) or HardwareSpec(name=device.kind, kind=device.kind)
-    return card.model_copy(update={"peak_tflops": card.peak_tflops | hardware.peak_tflops})
+    given = {"peak_tflops": card.peak_tflops | hardware.peak_tflops, "capacity": hardware.capacity or card.capacity}
+    return card.model_copy(update=given)
 
 
 def known_card(device_name: str) -> HardwareSpec | None:

@@ -6,6 +6,10 @@ from lexp.spec.inputs import Adapter
 from lexp.spec.machine import Device, choose_precision, describe_hardware
 from lexp.spec.schema import Spec
 
+_NOT_IN_A_TRIAL: dict[str, object] = {"scorer": "none"} | {
+    key: Spec.model_fields[key].default for key in ("eval_every", "early_stopping", "keep_best", "checkpoint_every")
+}
+
 
 def resolve(asked: Spec, device: Device, adapter: Adapter | None = None) -> Spec:
     """Decide every `auto`, and reset what this cell ignores, so that equal cells have equal specs."""
@@ -23,6 +27,7 @@ def resolve(asked: Spec, device: Device, adapter: Adapter | None = None) -> Spec
             "callbacks": {name: plugin for name, plugin in asked.callbacks.items() if plugin},
             "loggers": {name: plugin for name, plugin in asked.loggers.items() if plugin},
         }
+        | (_NOT_IN_A_TRIAL if asked.trial else {})
     )
 
 

@@ -53,7 +53,7 @@ class Spec(Section):
     generation: GenerationSpec = GenerationSpec()
 
     batch: Count = Field(
-        default=4, description="Examples per micro-batch on a device. It changes only speed and memory."
+        default=4, description="Examples per micro-batch on a device, or `auto`. It changes only speed and memory."
     )
     global_batch: Count = Field(default=4, description="Examples per optimizer step; at least `batch` × replicas.")
     devices: Count = Field(default=1, description="Devices on each node. On a CPU, processes.")
@@ -91,6 +91,11 @@ class Spec(Section):
     loggers: Plugins = Field(default={}, description="Extra Lightning loggers, likewise.")
 
     memory_limit: Bytes | None = Field(default=None, description="Caps `memory_reserved_max_bytes`.")
+    skip_predicted_oom: bool = Field(default=False, description="Do not run a cell that is predicted not to fit.")
+    tune_budget: Seconds = Field(default=900, description="Time for the trials of `lexp tune` or `batch=auto`.")
+    trial: Seconds | None = Field(
+        default=None, description="Only try the worst micro-batch, and then time steps for so long."
+    )
     timeout: Seconds | None = Field(default=None, description="Longest time for a cell, such as `30m`.")
     hang_timeout: Seconds | None = Field(
         default=20, description="Ranks that stand still for this long have hung; null waits on."
@@ -152,3 +157,6 @@ class Request(Section):
 
     spec: Spec
     overrides: list[str]
+    tunes: bool = False
+    """`batch=auto`, for which `spec` has the smallest batch until trials have chosen."""
+    notes: tuple[str, ...] = ()

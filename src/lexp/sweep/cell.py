@@ -5,7 +5,7 @@ import time
 import uuid
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
@@ -14,7 +14,7 @@ from lexp.results.record import Result
 from lexp.spec.digest import digest
 from lexp.spec.identity import HOUSEKEEPING, identity, lineage, own_code
 from lexp.spec.inputs import Inputs
-from lexp.spec.job import Job
+from lexp.spec.job import Job, Task
 from lexp.spec.legality import why_unsupported
 from lexp.spec.machine import Device
 from lexp.spec.resolve import ignores, resolve
@@ -37,8 +37,10 @@ def cell_lock(output_dir: Path, cell: str) -> BaseFileLock:
 
 
 class Cell:
-    def __init__(self, request: Request, inputs: Inputs, device: Device, versions: dict[str, str]) -> None:
-        self.asked = request.spec
+    def __init__(
+        self, request: Request, inputs: Inputs, device: Device, versions: dict[str, str], only_planned: bool = False
+    ) -> None:
+        self.request, self.asked = request, request.spec
         self.inputs = inputs
         self.versions = versions
         self.device = device
@@ -46,7 +48,7 @@ class Cell:
         check_continuation(self.spec, inputs)
         self.identity = identity(self.spec, inputs, self.device)
         self.lineage = lineage(self.spec, inputs, self.device)
-        self.why_unsupported = why_unsupported(self.spec, inputs.model, device)
+        self.why_unsupported = why_unsupported(self.spec, inputs.model, device, only_planned)
         self.output_dir = Path(self.spec.output_dir).expanduser().absolute()
         self.overrides = [
             redact_override(override) for override in request.overrides if not ignores(self.spec, override)
@@ -78,10 +80,11 @@ class Cell:
     def notes(self) -> list[str]:
         """How the settings in use differ from those asked for."""
         if not self.raised_batch():
-            return []
+            return list(self.request.notes)
         return [
+            *self.request.notes,
             f"global_batch was raised from {self.asked.global_batch} to {self.spec.global_batch} to hold one "
-            f"batch{' on each replica' * (self.spec.replicas > 1)}, so this cell's loss is not comparable."
+            f"batch{' on each replica' * (self.spec.replicas > 1)}, so this cell's loss is not comparable.",
         ]
 
     def draft(self, earlier: Result | None) -> Result:
@@ -107,7 +110,7 @@ class Cell:
             draft.notes += [note for note in earlier.notes if note.startswith(HANDED_OVER)]
         return draft
 
-    def job(self, task: Literal["prepare", "train"], folder: Path, peak_tflops: float | None) -> Job:
+    def job(self, task: Task, folder: Path, peak_tflops: float | None) -> Job:
         return Job(
             task=task,
             spec=self.spec,
@@ -120,7 +123,7 @@ class Cell:
 
     def _baseline_key(self) -> str | None:
         spec = self.spec
-        if not (spec.generates or spec.data.forgetting_path):
+        if spec.trial or not (spec.generates or spec.data.forgetting_path):
             return None
         drawn_by = None if spec.model.pretrained else spec.seed
         settings = [spec.model_dump(include=_DECIDE_THE_BASELINE), spec.generation.max_new_tokens, drawn_by]

@@ -26,7 +26,7 @@ _SILENT_SEC = 5
 class Crew:
     def __init__(self, job: Job, log: Path, workers: Workers, env: Mapping[str, str] = {}) -> None:
         spec, self._log = job.spec, log
-        nodes, devices = (1, 1) if job.task == "prepare" else (spec.nodes, spec.devices)
+        nodes, devices = (1, 1) if job.task in ("prepare", "forecast") else (spec.nodes, spec.devices)
         self._oom_kills = _oom_kills()
         self._killed_at: float | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="lexp-")

@@ -20,6 +20,7 @@ from lexp.sweep.cell import Cell
 from lexp.sweep.eta import CellWatch, sweep_seconds_left
 
 _PLAIN_LINE_EVERY_SEC = 15
+_CELLS_NAMED = 3
 
 
 class Display:
@@ -38,6 +39,7 @@ class Display:
         self._sweep_bar = self._bars.add_task("", total=None, detail="", visible=False)
         self._labels: dict[object, str] = {}
         self._said: set[str] = set()
+        self._trials: set[Cell] = set()
         self._ended = 0
         self._durations: list[float] = []
         self._running: dict[Cell, tuple[CellWatch, TaskID]] = {}
@@ -65,6 +67,10 @@ class Display:
         typed = [typed_settings(cell.overrides, cell.spec.label) for cell in cells]
         for cell, settings in zip(cells, distinguishing(typed), strict=True):
             self._labels[cell.key] = label(settings)
+        self.automatic_choices(cells)
+
+    def automatic_choices(self, cells: Sequence[Cell]) -> None:
+        for cell in cells:
             spec, asked = cell.spec, cell.asked
             if asked.hardware.kind == "auto":
                 self.say(f"hardware=auto chose {spec.hardware.name}: {cell.device.label}.")
@@ -84,6 +90,14 @@ class Display:
 
     def warn(self, warning: str) -> None:
         self.say(f"Warning: {warning}", "yellow")
+
+    def will_not_fit(self, cells: Sequence[Cell]) -> None:
+        names = "; ".join(map(self._label, cells[:_CELLS_NAMED])) + "; ..." * (len(cells) > _CELLS_NAMED)
+        self.warn(f"Predicted not to fit, but run all the same unless skip_predicted_oom=true: {names}.")
+
+    def trial(self, cell: Cell) -> None:
+        self._trials.add(cell)
+        self.automatic_choices([cell])
 
     def scoring_untrained(self) -> None:
         self.say("Scoring the untrained model, once for all the cells that share it.")
@@ -135,6 +149,11 @@ class Display:
             watch, bar = self._running.pop(cell)
             self._bars.remove_task(bar)
             seconds = watch.elapsed
+        if cell in self._trials:
+            speed = result.metrics["tokens_per_sec"]
+            found = f"{show_figure(speed)} tokens/s" if speed and result.status == "ok" else result.status
+            self.say(f"{self._heading(cell)}: {found}{', as found earlier' * skipped}")
+            return
         if skipped:
             self.say(f"{self._heading(cell)}: skipped, already done{_other_versions(result, cell)}")
         elif result.status == "ok":
@@ -155,6 +174,8 @@ class Display:
         return self._labels.get(cell.key) or " ".join(cell.overrides) or f"method={cell.spec.method.name}"
 
     def _heading(self, cell: Cell) -> str:
+        if cell in self._trials:
+            return f"Trial {self._label(cell).rpartition(' trial=')[0]}"
         return f"[{self._ended + 1}/{max(len(self._labels), self._ended + 1)}] {self._label(cell)}"
 
 

@@ -1,18 +1,21 @@
 """Find each distinct model and data set of a sweep once, and have a worker check and tokenise them."""
 
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
 from lexp.data.sources import find_data, glance_at
-from lexp.models.fetch import fetch_adapter, fetch_model
+from lexp.models.fetch import fetch_adapter, fetch_model, fetch_outline
 from lexp.spec.digest import digest
 from lexp.spec.errors import InputError
+from lexp.spec.identity import own_code
 from lexp.spec.inputs import DataFiles, Inputs, ModelFiles
 from lexp.spec.job import Prepared
 from lexp.spec.schema import Spec
 from lexp.sweep.cell import Cell
 from lexp.sweep.continuation import find_continued
+from lexp.sweep.display import Display
 from lexp.sweep.supervise import Supervision
 from lexp.sweep.workers import Workers
 
@@ -31,10 +34,21 @@ _CHECKED_BY_PREPARE = {
 
 
 class InputFinder:
-    def __init__(self) -> None:
+    def __init__(self, with_weights: bool = True) -> None:
+        self._fetch = fetch_model if with_weights else fetch_outline
         self._models: dict[str, ModelFiles] = {}
         self._data: dict[str, DataFiles] = {}
         self._adapter, self._continued = cache(fetch_adapter), cache(find_continued)
+
+    def find_all(self, specs: Sequence[Spec], workers: Workers, display: Display) -> None:
+        """The quick mistakes first. The libraries are imported while the models download."""
+        for spec in specs:
+            own_code(spec)
+            self.data(spec)
+        workers.warm_up()
+        display.waiting("Finding the model and the hardware")
+        for spec in specs:
+            self.inputs(spec)
 
     def data(self, spec: Spec) -> DataFiles:
         if (key := digest([spec.data, spec.generates])) not in self._data:
@@ -47,7 +61,7 @@ class InputFinder:
         adapter = self._adapter(spec.model.adapter) if spec.model.adapter else None
         continued = self._continued(spec.continue_from) if spec.continue_from else None
         if (key := digest([spec.model, data.has_text])) not in self._models:
-            self._models[key] = fetch_model(spec.model, data.has_text)
+            self._models[key] = self._fetch(spec.model, data.has_text)
         return Inputs(model=self._models[key], adapter=adapter, continued=continued, **dict(data))
 
 

@@ -4,24 +4,28 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from typing import Self
 
 import yaml
 from filelock import Timeout
 
+from lexp.plan.fit import Room
 from lexp.results import atomic
 from lexp.results.folder import CellFolder
 from lexp.results.record import Progress, Result
 from lexp.spec.errors import InputError
-from lexp.spec.identity import own_code
+from lexp.spec.job import Prepared
 from lexp.spec.schema import Request
 from lexp.sweep.backlog import deliver_backlog
 from lexp.sweep.cell import Cell, cell_lock
 from lexp.sweep.disk import disk_warnings
 from lexp.sweep.display import Display
+from lexp.sweep.forecasts import Forecaster
 from lexp.sweep.handover import take_over_checkpoint
 from lexp.sweep.inputs import InputFinder, Preparer
 from lexp.sweep.queue import is_queued
+from lexp.sweep.remedies import Remedies
 from lexp.sweep.site import Site
 from lexp.sweep.supervise import Attempt, stop_in_order
 from lexp.sweep.workers import Workers
@@ -52,7 +56,10 @@ class Sweep:
         self.site = Site(workers, display)
         """Another may take its place, before `plan`."""
         self._finder, self._preparer = InputFinder(), Preparer(workers)
+        self.forecaster = Forecaster(workers, self._preparer)
+        self._remedies = Remedies(self.forecaster, self.cell_for)
         self._cells: dict[object, Cell] = {}
+        self._trials: set[Cell] = set()
         self._outcomes: dict[object, Outcome] = {}
         self._running: dict[Cell, _Running] = {}
 
@@ -68,16 +75,14 @@ class Sweep:
         """In the order of the requests."""
         return [self._outcomes[key] for key in self._cells if key in self._outcomes]
 
+    def check(self, requests: Sequence[Request]) -> None:
+        """Find every mistake that can be found before anything trains."""
+        self._find_inputs(requests)
+        self._prepare([cell for cell in map(self.cell_for, requests) if not cell.finished_result()])
+
     def plan(self, requests: Sequence[Request]) -> list[int]:
-        """Returns the positions of the requests that still have to run."""
-        for request in requests:
-            own_code(request.spec)
-            self._finder.data(request.spec)
-        self.workers.warm_up()
-        self.display.waiting("Finding the model and the hardware")
-        for request in requests:
-            self._finder.inputs(request.spec)
-        self.forwarder.connect()
+        """Check them, and return the positions of those that still have to run."""
+        self._find_inputs(requests)
         first: dict[object, int] = {}
         for position, request in enumerate(requests):
             first.setdefault(self._cell(request).key, position)
@@ -85,20 +90,16 @@ class Sweep:
         pending = {position: self._cells[key] for key, position in first.items() if self._cells[key] not in finished}
 
         self.display.begin(list(self._cells.values()))
-        self.display.waiting("Loading the libraries and preparing the data")
-        prepared = []
-        for cell in pending.values():
-            if not cell.why_unsupported:
-                prepared.append((cell, self._preparer.prepare(cell)))
-                self.display.prepared(*prepared[-1])
+        prepared = self._prepare(list(pending.values()))
         for output_dir in {cell.output_dir for cell in self._cells.values()}:
-            try:
-                (output_dir / ".locks").mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise InputError(f"output_dir={output_dir} cannot be written: {error.strerror}.") from error
+            _make(output_dir)
             deliver_backlog(output_dir, self.forwarder)
         for warning in disk_warnings(prepared):
             self.display.warn(warning)
+        self.display.waiting("Predicting each cell's memory")
+        self.forecaster.forecasts(list(pending.values()))  # Now, while no step is being timed.
+        if tight := [cell for cell in pending.values() if self._shortfall(cell) and not cell.spec.skip_predicted_oom]:
+            self.display.will_not_fit(tight)
         self._run(finished)
         return list(pending)
 
@@ -109,10 +110,45 @@ class Sweep:
     def run_all(self, requests: Sequence[Request]) -> None:
         self._run([cell for cell in dict.fromkeys(map(self._cell, requests)) if cell.key not in self._outcomes])
 
-    def _cell(self, request: Request) -> Cell:
+    def try_out(self, request: Request) -> Outcome:
+        """A trial is an ordinary cell that stays out of this sweep's table. One over its limit is not retried."""
+        self._trials.add(cell := self.cell_for(request))
+        self.display.trial(cell)
+        _make(cell.output_dir)
+        earlier = cell.folder().result()
+        if earlier is not None and earlier.status == "oom" and cell.spec.memory_limit and not cell.spec.rerun:
+            self._settle(cell, cell.folder(), skipped=True)
+        else:
+            self._run([cell])
+        return self._outcomes[cell.key]
+
+    def cell_for(self, request: Request) -> Cell:
+        """It is not made a part of this sweep."""
         spec = request.spec
-        cell = Cell(request, self._finder.inputs(spec), self.site.device_for(spec), self.workers.machine.versions)
+        return Cell(request, self._finder.inputs(spec), self.site.device_for(spec), self.workers.machine.versions)
+
+    def _cell(self, request: Request) -> Cell:
+        cell = self.cell_for(request)
         return self._cells.setdefault(cell.key, cell)
+
+    def _find_inputs(self, requests: Sequence[Request]) -> None:
+        self._finder.find_all([request.spec for request in requests], self.workers, self.display)
+        self.forwarder.connect()
+
+    def _prepare(self, cells: Sequence[Cell]) -> list[tuple[Cell, Prepared]]:
+        self.display.waiting("Loading the libraries and preparing the data")
+        prepared = []
+        for cell in cells:
+            if not cell.why_unsupported:
+                prepared.append((cell, self._preparer.prepare(cell)))
+                self.display.prepared(*prepared[-1])
+        return prepared
+
+    def _shortfall(self, cell: Cell) -> str | None:
+        """Why the cell is predicted not to fit, if it is."""
+        forecast, room = self.forecaster.forecast(cell), Room.of(cell.spec, cell.device)
+        is_short = forecast.status == "ok" and room is not None and not room.holds(forecast.peak)
+        return room.shortfall(forecast.peak) if room and is_short else None
 
     def _run(self, cells: Sequence[Cell]) -> None:
         waiting = list(cells)
@@ -139,7 +175,8 @@ class Sweep:
 
     def _begin(self, cell: Cell) -> bool:
         """Whether the cell has been started or settled. If not, it must wait."""
-        trains = not cell.why_unsupported and cell.finished_result() is None
+        is_left_out = cell.spec.skip_predicted_oom and cell.finished_result() is None and self._shortfall(cell)
+        trains = not cell.why_unsupported and cell.finished_result() is None and not is_left_out
         with ExitStack() as claim:
             if trains and not self.site.reserve(cell):
                 return False
@@ -157,6 +194,11 @@ class Sweep:
             elif cell.why_unsupported:
                 folder, draft = self._open_folder(cell)
                 folder.finish(draft, "unsupported", cell.why_unsupported)
+                self._settle(cell, folder, skipped=False)
+            elif is_left_out:
+                reason = f"Not run, as skip_predicted_oom asks. {self._remedies.after_oom(cell)}"
+                folder, draft = self._open_folder(cell)
+                folder.finish(draft, "oom", reason)
                 self._settle(cell, folder, skipped=False)
             elif not trains:  # Its result has just gone.
                 return False
@@ -192,6 +234,10 @@ class Sweep:
         with running.claim:
             try:
                 running.attempt.conclude(running.draft)
+                result = running.folder.result()
+                if result is not None and result.status == "oom" and cell not in self._trials:
+                    advised = f"{result.error} {self._remedies.after_oom(cell)}"
+                    running.folder.write_result(result.model_copy(update={"error": advised}))
             finally:
                 self._settle(cell, running.folder, skipped=False)
 
@@ -205,7 +251,7 @@ class Sweep:
             self.display.ended(cell, result, skipped)
 
     def _open_folder(self, cell: Cell) -> tuple[CellFolder, Result]:
-        folder = cell.folder()
+        folder, forecast = cell.folder(), self.forecaster.forecast(cell)
         earlier = folder.record()
         if earlier is not None and earlier.status == "ok":
             names = (folder.path.with_name(f"{folder.path.name}.earlier-{n}") for n in count(1))
@@ -215,9 +261,18 @@ class Sweep:
         folder.reserve_space()
         atomic.write_text(folder.config_file, yaml.safe_dump(cell.recorded_spec(), sort_keys=False))
         draft = cell.draft(earlier)
+        draft.predicted_bytes = forecast.parts
+        draft.measure({"memory_predicted_bytes": forecast.peak or None})
         in_this_sweep = {other.identity for other in self._cells.values()}
         if not cell.why_unsupported and (note := take_over_checkpoint(cell, folder, in_this_sweep)):
             draft.note(note)
         folder.write_progress(Progress(draft=draft))
         folder.result_file.unlink(missing_ok=True)
         return folder, draft
+
+
+def _make(output_dir: Path) -> None:
+    try:
+        (output_dir / ".locks").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"output_dir={output_dir} cannot be written: {error.strerror}.") from error

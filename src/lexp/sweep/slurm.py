@@ -16,7 +16,7 @@ from lexp.results.folder import CellFolder
 from lexp.results.record import Result, Status
 from lexp.spec.errors import InputError
 from lexp.spec.job import Job
-from lexp.spec.machine import Device, choose_device
+from lexp.spec.machine import Device, choose_device, taken_on_trust
 from lexp.spec.schema import Spec
 from lexp.sweep.cell import Cell
 from lexp.sweep.crew import last_words
@@ -94,10 +94,7 @@ class Slurm(Site):
         """A named card is taken on trust, and checked on the node. Anything else is taken to be like this machine."""
         hardware, settings = spec.hardware, self._settings
         if hardware.kind == "cuda":
-            rates = hardware.peak_tflops
-            return Device(
-                kind="cuda", name=hardware.name, native_bf16="bf16" in rates, native_fp8="fp8" in rates, nodes=None
-            )
+            return taken_on_trust(hardware)
         device = choose_device(hardware, self.workers.machine)
         if device.kind == "cpu" and hardware.kind == "auto" and self._asks_for_gpus:
             raise InputError(

@@ -88,13 +88,13 @@ class Supervision:
             while not self.is_over():
                 self._workers.listen()
         finally:
-            self._end()
+            self.end()
         return self._verdict or (self._crew.cause("working") if self._crew.has_failed else None)
 
     def conclude(self, draft: Result) -> None:
         folder = self._folder
         try:
-            self._end()
+            self.end()
         finally:
             secrets = secrets_in(self._spec.model_dump())
             scrub(folder, secrets)
@@ -103,7 +103,7 @@ class Supervision:
                 status, reason = self._verdict or self._crew.cause(self._phase())
                 folder.finish(folder.record() or draft, status, redact(reason, secrets))
 
-    def _end(self) -> None:
+    def end(self) -> None:
         self._crew.kill()
         while not self._crew.is_over():
             self._workers.listen()

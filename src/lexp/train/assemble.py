@@ -16,9 +16,11 @@ from lexp.devices.precision import Placement
 from lexp.methods.base import Method
 from lexp.models.imports import saving
 from lexp.models.load import load_config, load_weights, random_model
-from lexp.models.quantize import with_4bit_layers
+from lexp.models.quantize import with_quantised_layers
 from lexp.models.structure import count_parameters, find_transformer, learned_prompt, position_limit
 from lexp.ops.arrange import Levers, arrange
+from lexp.ops.fast_path import FastPath
+from lexp.ops.forward import Forward
 from lexp.parallel.engine import Engine, OneDevice
 from lexp.parallel.source import Source
 from lexp.results.atomic import replacing
@@ -41,6 +43,13 @@ class Assembled(NamedTuple):
     flops: FlopCount
 
 
+class StandIn(NamedTuple):
+    """For a plan, which reads and writes no weights."""
+
+    base: Callable[[Job, Placement, Quantization], Any]
+    skips_trials: bool
+
+
 def build_method(spec: Spec) -> Method:
     method: Method = user_code.instantiate({**spec.method.args, "_target_": spec.method.target})
     return method
@@ -52,13 +61,19 @@ def apply_method(method: Method, base: Any, job: Job, steps: int) -> Any:
 
 
 def assemble(
-    job: Job, method: Method, corpus: Corpus, note: Callable[[str], None], engine: Engine | None = None
+    job: Job,
+    method: Method,
+    corpus: Corpus,
+    note: Callable[[str], None],
+    engine: Engine | None = None,
+    stand_in: StandIn | None = None,
 ) -> Assembled:
     """Base weights, adapters, the fast path and the memory levers, and last the split over the devices."""
     spec, placement = job.spec, Placement.of(job.spec)
     engine = engine or OneDevice(placement.device)
     levers, trains_base, steps = _levers(spec), spec.method.trains_base, Steps(corpus.train, spec)
-    if not (spec.model.pretrained or trains_base):
+    load = stand_in.base if stand_in else _base
+    if not (stand_in or spec.model.pretrained or trains_base):
         engine.from_leader(partial(_write_random_base, job))
 
     def adapted(base: Callable[[], Any]) -> Any:
@@ -71,16 +86,18 @@ def assemble(
     source, tried = None, None
     if spec.splits_model:
         on_host = replace(placement, device=torch.device("cpu"))
-        source = Source(adapted(partial(_base, job, on_host, "none")) if job.seat.leads else None)
+        source = Source(adapted(partial(load, job, on_host, "none")) if job.seat.leads else None)
         model = adapted(partial(_skeleton, job, placement))
     else:
-        model = adapted(partial(_base, job, levers.loading(placement, trains_base), spec.quantization))
+        model = adapted(partial(load, job, levers.loading(placement, trains_base), spec.quantization))
     longest = corpus.longest + learned_prompt(model).length
     if longest > (limit := position_limit(find_transformer(model)) or longest):
         raise UnsupportedError(
             f"With its virtual tokens an example needs {longest} positions, of {limit}. Lower seq_len."
         )
-    if source is not None and spec.fast:
+    if stand_in and stand_in.skips_trials and spec.fast:
+        tried = FastPath.assumed(Forward(model, placement), longest)
+    if source is not None and spec.fast and tried is None:
         tried, fallbacks = source.try_fast_path(placement, longest)
         for fallback in fallbacks:
             note(fallback)
@@ -142,6 +159,6 @@ def _skeleton(job: Job, placement: Placement) -> Any:
     spec, config = job.spec, load_config(job.spec.model, job.inputs.model)
     with torch.device("meta"):
         model = random_model(spec.model, config, placement.weights(spec.method.trains_base))
-    if spec.quantization == "nf4":
-        with_4bit_layers(model, placement.products)
+    if spec.quantization != "none":
+        with_quantised_layers(model, spec.quantization, placement.products)
     return model

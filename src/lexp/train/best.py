@@ -34,7 +34,7 @@ class BestEvaluation(Callback):
     def conclude(self, module: LanguageModel) -> int:
         """Returns the step whose weights the module is left with."""
         done, note = module.global_step, self._status.draft.note
-        if done < module.steps.total:
+        if done < module.steps.total and not self._spec.trial:
             note(f"Stopped early, after step {done} of {module.steps.total}.")
         if self._spec.keep_best and self._step not in (0, done):
             module.restore(checkpoint_files.load(self._file, mmap=self._spec.ranks > 1))

@@ -16,6 +16,8 @@ def caveats(spec: Spec) -> list[str]:
         notes.append(
             "Weights in bf16 round small updates away; precision=bf16_mixed or optimizer=adamw_bf16 keeps them."
         )
+    if spec.trial:
+        notes.append("This is a trial of speed and memory. Its losses mean nothing.")
     if precision.emulated:
         notes.append("fp8 was emulated, so this cell has no speed, and its memory is not that of real fp8.")
     if spec.memory.offload and on_cpu:

@@ -37,12 +37,13 @@ from lexp.train.caveats import caveats
 from lexp.train.checkpoints import Checkpoints
 from lexp.train.lifeline import Lifeline
 from lexp.train.module import LanguageModel
-from lexp.train.outcome import LESS_MEMORY, DivergedError, classify, lost_peer
+from lexp.train.outcome import DivergedError, classify, lost_peer
 from lexp.train.profile import Profile
 from lexp.train.resume import rewind
 from lexp.train.scoring import ValidationAccuracy, final_scores, record_scores
 from lexp.train.status import CellStatus
 from lexp.train.trainer import build_trainer
+from lexp.train.trial import Trial
 
 
 def run_cell(job: Job, lifeline: Lifeline) -> NoReturn:
@@ -84,7 +85,7 @@ def _train(job: Job, status: CellStatus) -> None:
     held = {"weight_bytes": engine.weight_bytes(), "optimizer_bytes": optimizer_bytes(module.trainer)}
     if engine.seat.leads:
         _summarise(module, folder, status)
-    if exam or corpus.unrelated:
+    if (exam or corpus.unrelated) and not spec.trial:
         scores = final_scores(engine, corpus, exam, spec.batch, status.enter)
         engine.from_leader(partial(record_scores, folder, status, *scores))
     if exam and final_step == module.steps.total:
@@ -138,6 +139,7 @@ def _fit(job: Job, module: LanguageModel, memory: MemoryMonitor, status: CellSta
     scoring = [ValidationAccuracy(exam)] if exam else []
     profile = [Profile(folder.profile, status)] if spec.profile and engine.seat.leads else []
     callbacks = [checkpoints, status, *scoring, best, *own, *monitors, *profile]
+    callbacks += [Trial(spec.trial)] if spec.trial else []
     trainer = build_trainer(spec, engine, folder, module.steps.total, callbacks)
     try:
         trainer.fit(module, ckpt_path=checkpoint, weights_only=True)
@@ -192,4 +194,4 @@ def _save(
 
 def _stop_over_limit(status: CellStatus, spec: Spec, held: float) -> NoReturn:
     limit = show_bytes(spec.memory_limit or 0)
-    status.finish("oom", f"Memory reached {show_bytes(held)}, over the memory_limit of {limit}. {LESS_MEMORY}")
+    status.finish("oom", f"Memory reached {show_bytes(held)}, over the memory_limit of {limit}.")

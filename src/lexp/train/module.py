@@ -19,6 +19,7 @@ from lexp.data.micro_batch import MicroBatch
 from lexp.evaluation.losses import Scored, joined, score
 from lexp.methods.base import Method
 from lexp.results.metrics import EVAL_LOSS_SERIES, STEP_PREFIX
+from lexp.results.pace import WORST_STEPS
 from lexp.results.record import HeldOutLosses
 from lexp.spec.schema import Spec
 from lexp.train.assemble import Assembled
@@ -60,6 +61,10 @@ class LanguageModel(LightningModule):
 
     def val_dataloader(self) -> HeldOutBatches:
         return HeldOutBatches(self._corpus.held_out, self.spec.batch, self.engine.seat)
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        opens_a_trial = self.spec.trial and isinstance(batch, Step) and self.global_step < WORST_STEPS
+        return self._largest_step() if opens_a_trial else batch
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # Each micro-batch moves when its turn comes.
@@ -168,7 +173,10 @@ class LanguageModel(LightningModule):
     def rehearse_largest_step(self) -> None:
         """Both passes over the run's largest micro-batch, leaving no trace on training."""
         with isolate_rng():
-            self.engine.rehearse(self.steps.largest(padded=not self.forward_pass.packed_attention))
+            self.engine.rehearse(self._largest_step())
+
+    def _largest_step(self) -> Step:
+        return self.steps.largest(padded=not self.forward_pass.packed_attention)
 
     @staticmethod
     def _require_finite(what: str, value: float, step: int) -> None:

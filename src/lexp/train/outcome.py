@@ -12,7 +12,6 @@ from lexp.devices.memory import is_out_of_memory
 from lexp.spec.errors import InputError, UnsupportedError, one_line
 from lexp.spec.job import GaveUp
 
-LESS_MEMORY = "Try a smaller batch, memory=recompute or method=qlora."
 _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo.*(Broken pipe|Connection refused)|NCCL error")
 
@@ -28,7 +27,7 @@ def classify(error: BaseException) -> tuple[GaveUp, str]:
     if full := next((words for cause in _causes(error) for words in _NO_ROOM if words in str(cause)), None):
         return "failed", f"The disk is full ({full}). Free some space, and the same command continues."
     if is_out_of_memory(error):
-        return "oom", f"{one_line(error, 200)} {LESS_MEMORY}"
+        return "oom", one_line(error, 200)
     if isinstance(error, DivergedError):
         return "diverged", str(error)
     if isinstance(error, UnsupportedError):

@@ -45,9 +45,10 @@ def _prepare(job: Job) -> Prepared:
             "steps and epochs count from the very start, so raise one."
         )
     exam = Exam(spec, corpus, tokenizer()) if spec.generates else None
-    trainable = _try_method(job, model, steps)
+    counts = _try_method(job, model, steps)
     placement = Placement.of(spec)
-    device = placement.device if torch.accelerator.is_available() else "cpu"  # A login node may have none.
+    present = torch.accelerator.current_accelerator(check_available=True)  # A login node or a laptop may lack it.
+    device = placement.device if present and present.type == placement.device.type else "cpu"
     build_optimizer(spec, [{"params": [torch.zeros(2, device=device)]}], spec.learning_rate)
     for plugin in (*spec.callbacks.values(), *spec.loggers.values()):
         if plugin:
@@ -61,21 +62,22 @@ def _prepare(job: Job) -> Prepared:
         accuracy=exam.summary() if exam else "",
         warnings=corpus.warnings() + _adapter_warnings(job) + (exam.warnings() if exam else []),
         parameters=parameters,
-        trainable=trainable,
+        trainable=counts.get("trainable_params", 0),
+        total=counts.get("total_params", 0),
         peak_tflops=peak,
     )
 
 
-def _try_method(job: Job, model: Any, steps: int) -> int:
-    """Returns how many parameters will train, or 0 if the method cannot say without weights."""
+def _try_method(job: Job, model: Any, steps: int) -> dict[str, int]:
+    """Returns the counts of parameters, if the method can say without weights."""
     method = build_method(job.spec)
     try:
         with torch.device("meta"):
-            return count_parameters(apply_method(method, model, job, steps))["trainable_params"]
+            return count_parameters(apply_method(method, model, job, steps))
     except InputError:
         raise
     except Exception:  # A fault, or what is unsupported, shows again in the cell, which records it.
-        return 0
+        return {}
 
 
 def _check_fit(spec: Spec, model: Any, corpus: Corpus, has_text: bool) -> None:

@@ -44,6 +44,7 @@ def build_trainer(spec: Spec, engine: Engine, folder: CellFolder, steps: int, ca
         max_epochs=-1,
         num_sanity_val_steps=-1,  # The whole held-out set, which gives the loss before training.
         check_val_every_n_epoch=None,
+        limit_val_batches=1 if spec.trial else None,
         callbacks=list(callbacks),
         logger=[CellLogger(folder), *map(user_code.instantiate, own)] if engine.seat.leads else False,
         log_every_n_steps=1,

@@ -9,6 +9,7 @@ import torch
 from lexp.spec.job import Report
 from lexp.train.baseline import score_untrained
 from lexp.train.cell import run_cell
+from lexp.train.forecast import leave_forecast
 from lexp.train.lifeline import Lifeline
 from lexp.train.outcome import classify, lost_peer
 from lexp.train.prepare import prepare
@@ -25,7 +26,7 @@ def work() -> None:
     if job.task == "train":
         run_cell(job, lifeline)
     try:
-        (prepare if job.task == "prepare" else score_untrained)(job)
+        {"prepare": prepare, "forecast": leave_forecast, "baseline": score_untrained}[job.task](job)
     except Exception as error:
         traceback.print_exc()
         status, reason = classify(error)

@@ -1,0 +1,34 @@
+"""`lexp plan`: each cell's memory, FLOPs and time, with no weights and no GPU."""
+
+import argparse
+import json
+from contextlib import nullcontext
+from pathlib import Path
+
+from rich.console import Console
+
+from lexp.cli.compose import composing
+from lexp.sweep.display import Display
+from lexp.sweep.planner import Planner
+from lexp.sweep.workers import Workers
+
+
+def main(arguments: list[str], workers: Workers | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="lexp plan", description="Predict a run or a sweep, and train nothing.")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    parser.add_argument("--json", action="store_true", help="print a JSON list in place of the table")
+    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="look here too, after ./conf")
+    options = parser.parse_intermixed_args(arguments)
+    with composing(options.overrides, options.config_dir) as composer:
+        composer.require_multirun(options.multirun)
+        requests = composer.listed_requests()
+    with nullcontext(workers) if workers else Workers() as running, Display(Console(stderr=True)) as display:
+        rows = Planner(running, display).rows(requests)
+    if options.json:
+        print(json.dumps([row.as_json() for row in rows], indent=2))
+    else:
+        from lexp.plan.table import print_plan  # Late, since SciPy would slow every mistake's message.
+
+        print_plan(rows, Console())
+    return 0

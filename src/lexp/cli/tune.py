@@ -1,0 +1,85 @@
+"""`lexp tune`: the fastest micro-batch and memory levers that fit, at the same global batch."""
+
+import argparse
+import shlex
+from contextlib import nullcontext
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from lexp.cli.advice import invocation, mlflow_advice
+from lexp.cli.compose import composing
+from lexp.cli.launch import choose_site
+from lexp.cli.tuned_file import check_destination, write_experiment
+from lexp.results.units import show_bytes, show_figure
+from lexp.spec.errors import InputError
+from lexp.sweep.display import Display
+from lexp.sweep.runner import Sweep
+from lexp.sweep.tuning import Tuned, Tuner, out_of_time
+from lexp.sweep.workers import Workers
+
+
+def main(arguments: list[str], workers: Workers | None = None) -> int:
+    options = _parser().parse_intermixed_args(arguments)
+    check_destination(options.out)
+    with composing(options.overrides, options.config_dir) as composer:
+        requests = composer.listed_requests()
+        if len(requests) > 1:
+            raise InputError(f"lexp tune takes one cell, and this is {len(requests)}. In a sweep, use batch=auto.")
+        with (
+            nullcontext(workers) if workers else Workers() as running,
+            Display(Console(stderr=True)) as display,
+            Sweep(running, display) as sweep,
+        ):
+            if not choose_site(composer, sweep, composer.config(composer.experiment_overrides()[0])):
+                return 0
+            sweep.check(requests)
+            tuned = Tuner(sweep).tune(requests)
+
+    _print_trials(tuned, Console())
+    if tuned.failure:
+        print(tuned.failure)
+        return 1
+    file = write_experiment(tuned.change.applied(requests[0]).overrides, options.out)
+    is_found = file.parent.resolve() == Path("conf/experiment").resolve()
+    print(
+        f"The fastest, with {len(tuned.trials)} of {tuned.settings} settings tried:",
+        f"  {shlex.join(tuned.change.overrides)}",
+        *[f"Warning: {out_of_time(requests[0].spec)}"] * tuned.ran_out_of_time,
+        f"Wrote {file}" + (f". To train with it: {invocation()} {shlex.quote(f'experiment={file.stem}')}" * is_found),
+        mlflow_advice(sweep.forwarder),
+        sep="\n",
+    )
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lexp tune",
+        description="Find the fastest micro-batch and memory levers that fit the device or memory_limit.",
+        epilog="tune_budget=5m limits the time for all trials, and trial=10s sets the length of each.",
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="by default, a new file in conf/experiment/")
+    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="look here too, after ./conf")
+    return parser
+
+
+def _print_trials(tuned: Tuned, console: Console) -> None:
+    from lexp.report.terminal import new_table, print_whole  # Late, since SciPy would slow every mistake's message.
+
+    if not tuned.trials:
+        return
+    sizes = {"predicted": "predicted peak", "peak": "measured peak", "reserved_max": "memory held"}
+    table = new_table(["trial", "status"], ["tokens/s", *sizes.values()])
+    for change, (outcome, _) in tuned.trials.items():
+        metrics, is_chosen = outcome.result.metrics, change == tuned.change and not tuned.failure
+        figures = [show_figure(speed) if (speed := metrics["tokens_per_sec"]) else "-"]
+        figures += [show_bytes(size) if (size := metrics[f"memory_{name}_bytes"]) else "-" for name in sizes]
+        table.add_row(*map(Text, [str(change), outcome.result.status, *figures]), style="bold green" * is_chosen)
+    print_whole(table, console)
+    for change, (_, remark) in tuned.trials.items():
+        if remark:
+            console.print(Text(f"{change}: {remark}"), soft_wrap=True)
+    console.print()

@@ -1,0 +1,51 @@
+"""Where torch itself picks other kernels on CUDA than on a CPU, and they keep other tensors, pick those."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+_aten = torch.ops.aten
+_AUTOCAST_TO_FP32 = {"layer_norm": _aten.layer_norm.default, "pow.Tensor_Scalar": _aten.pow.Tensor_Scalar}
+
+
+@contextmanager
+def cuda_kernels() -> Iterator[None]:
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("scaled_dot_product_attention", _fused_attention, "AutogradCPU")
+        library.impl("dropout", _fused_dropout, "AutogradCPU")
+        for name, operator in _AUTOCAST_TO_FP32.items():
+            library.impl(name, partial(_in_fp32, operator), "AutocastCPU")
+        yield
+
+
+def update_all_at_once(optimizer: Optimizer) -> None:
+    """On CUDA, torch's optimizers default to `foreach`, whose scratch space is as large as the weights."""
+    for group in optimizer.param_groups:
+        if group.get("foreach", False) is None and not group.get("fused"):
+            group["foreach"] = True
+
+
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *_: Any, **__: Any
+) -> Tensor:
+    """A CPU would keep every score if there is dropout. A mask becomes a bias of the products' type."""
+    bias = mask if mask is None or mask.is_floating_point() else query.new_zeros(mask.shape)
+    outputs: tuple[Tensor, Tensor] = _aten._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, attn_mask=bias
+    )
+    return outputs[0]
+
+
+def _fused_dropout(inputs: Tensor, share: float, training: bool) -> Tensor:
+    """Its mask is a byte for each element."""
+    return torch.native_dropout(inputs, share, training)[0] if share and training else inputs
+
+
+def _in_fp32(operator: Callable[..., Tensor], *args: Any) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return operator(*(arg.float() if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args))

@@ -1,0 +1,37 @@
+"""What is predicted of one cell."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+PARTS = ("weights", "gradients", "optimizer", "activations", "logits")
+
+
+class Forecast(BaseModel):
+    status: Literal["ok", "unsupported", "failed"] = "ok"
+    """Whether there is a prediction. `failed` speaks of the trace, and the cell may well train."""
+    error: str | None = None
+    parts: dict[str, int] = {}
+    """The bytes of each of `PARTS` at the peak, on the worst device."""
+    estimates: list[str] = []
+    """What was not traced as it will run."""
+    notes: list[str] = []
+
+    trainable_params: int | None = None
+    total_params: int | None = None
+    steps: int = 0
+    tokens: int = 0
+    flops: int = 0
+    """Of the whole run."""
+    fp8_flops: int = 0
+    worst_lengths: list[int] = []
+    """The examples of the worst micro-batch."""
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+    @staticmethod
+    def file_in(folder: Path) -> Path:
+        return folder / "forecast.json"

@@ -1,0 +1,89 @@
+"""Follow live tensors as a measured cell does, and say what they are for."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lexp.devices.live_tensors import LiveTensors
+from lexp.devices.shards import shard_of
+from lexp.plan.forecast import PARTS
+from lexp.plan.hollow import is_pinned
+from lexp.plan.peaks import Peaks
+
+ELSEWHERE = "elsewhere"
+"""In the host's memory, or nothing to do with the step."""
+
+
+@dataclass(eq=False)
+class _Entry:
+    """One storage. Its purpose may show only later, as when a product turns out to be a gradient."""
+
+    part: str
+    size: int = 0
+
+
+class Ledger(LiveTensors):
+    """Make it before the model, call `begin` once that is built, and then enter it for the step."""
+
+    def __init__(self) -> None:
+        self.making = ELSEWHERE
+        """What new tensors are taken to be."""
+        self._entries: dict[int, _Entry] = {}
+        self._changes: list[str | tuple[_Entry, int]] = []
+        self._phases: Counter[str] = Counter()
+        super().__init__(torch.device("cpu"))
+
+    def begin(self) -> None:
+        gc.collect()
+        self.making = "weights"
+        self._follow_existing()
+        self.making = "activations"
+
+    def enter_phase(self, name: str) -> None:
+        self._phases[name] += 1
+        self._changes.append(f"{name} {self._phases[name]}")
+
+    def label(self, tensors: Iterable[Any], part: str) -> None:
+        for tensor in tensors:
+            if isinstance(tensor, Tensor):
+                own = shard_of(tensor.detach())
+                self._follow([own])
+                if (entry := self._entries.get(id(own.untyped_storage()))) and entry.part != ELSEWHERE:
+                    entry.part = part
+
+    def peaks(self) -> Peaks:
+        """Of a step that is not the first: what the update has left behind is there from the start."""
+        lasting = {entry for entry in self._entries.values() if entry.part == "optimizer"}
+        live = dict.fromkeys(PARTS, 0) | {"optimizer": sum(entry.size for entry in lasting)}
+        peaks: Peaks = {}
+        phase, highest = None, 0
+        for change in self._changes:
+            if isinstance(change, str):
+                phase, highest = change, -1
+            elif change[0].part != ELSEWHERE and change[0] not in lasting:
+                live[change[0].part] += change[1]
+            if phase is not None and (total := sum(live.values())) > highest:
+                peaks[phase], highest = dict(live), total
+        return peaks
+
+    def _add(self, storage: torch.UntypedStorage, may_shrink: bool) -> None:
+        if (key := id(storage)) not in self._storages and storage.device.type != "meta":
+            self._notice_shrinking()
+            self._entries[key] = _Entry(ELSEWHERE if is_pinned(storage) else self.making)
+        super()._add(storage, may_shrink and self.making != "weights")  # FSDP makes its buffers in the step.
+
+    def _resize(self, key: int, size: int) -> None:
+        super()._resize(key, size)
+        if size != (entry := self._entries[key]).size:
+            self._changes.append((entry, size - entry.size))
+            entry.size = size
+
+    def _forget(self, key: int) -> None:
+        self._resize(key, 0)
+        del self._entries[key]
+        super()._forget(key)

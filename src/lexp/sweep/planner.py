@@ -1,0 +1,76 @@
+"""Predict a sweep's cells, for hardware that need not be here, and train nothing."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from lexp.plan.fit import Room
+from lexp.plan.measured import most_similar, timed_cells
+from lexp.plan.row import Row
+from lexp.results.utilisation import seconds_at_peak
+from lexp.spec.inputs import ROUGH_TOKENIZER
+from lexp.spec.machine import planned_device
+from lexp.spec.schema import Request
+from lexp.sweep.cell import Cell
+from lexp.sweep.display import Display
+from lexp.sweep.forecasts import Forecaster
+from lexp.sweep.inputs import InputFinder, Preparer
+from lexp.sweep.remedies import Remedies
+from lexp.sweep.workers import Workers
+
+_ROUGH_LENGTHS = "The model's tokenizer could not be had, so lengths are estimated from words, digits and signs."
+_AUTO = "batch=auto needs trials, so this is its smallest batch."
+
+
+class Planner:
+    def __init__(self, workers: Workers, display: Display) -> None:
+        self._workers, self._display = workers, display
+        self._finder, self._preparer = InputFinder(with_weights=False), Preparer(workers)
+        self._forecaster = Forecaster(workers, self._preparer)
+        self._remedies = Remedies(self._forecaster, self._cell_for)
+        self._timed = cache(timed_cells)
+
+    def rows(self, requests: Sequence[Request]) -> list[Row]:
+        """Requests that a sweep would run as one cell are one row."""
+        requests = [_without_questions(request) for request in requests]
+        self._finder.find_all([request.spec for request in requests], self._workers, self._display)
+        distinct: dict[object, Cell] = {}
+        for cell in map(self._cell_for, requests):
+            distinct.setdefault(cell.key, cell)
+        cells = list(distinct.values())
+        self._display.automatic_choices(cells)
+        self._display.waiting("Loading the libraries and preparing the data")
+        for cell in (cell for cell in cells if not cell.why_unsupported):
+            prepared = self._preparer.prepare(cell)
+            is_rough = cell.inputs.model.tokenizer == ROUGH_TOKENIZER  # To which all examples look alike.
+            self._display.prepared(cell, prepared.model_copy(update={"warnings": []} if is_rough else {}))
+        self._display.waiting("Tracing the steps")
+        self._forecaster.forecasts(cells)
+        return list(map(self._row, cells))
+
+    def _cell_for(self, request: Request) -> Cell:
+        spec, machine = request.spec, self._workers.machine
+        device = planned_device(spec.hardware, machine).shared_by(spec.devices)
+        return Cell(request, self._finder.inputs(spec), device, machine.versions, only_planned=True)
+
+    def _row(self, cell: Cell) -> Row:
+        spec, forecast, room = cell.spec, self._forecaster.forecast(cell), Room.of(cell.spec, cell.device)
+        row = Row(cell.overrides, spec.label, forecast, room, [*cell.notes(), *[_AUTO] * cell.request.tunes])
+        if forecast.status != "ok":
+            return row
+        row.estimates = [*forecast.estimates, *[_ROUGH_LENGTHS] * (cell.inputs.model.tokenizer == ROUGH_TOKENIZER)]
+        if room is not None and not row.fits:
+            row.remedies = self._remedies.find(cell, room)
+            row.advice = self._remedies.in_words(cell, row.remedies)
+        rates = self._preparer.prepare(cell).peak_tflops, spec.hardware.peak_tflops.get("fp8")
+        if alone := seconds_at_peak(forecast.flops, forecast.fp8_flops, *rates):
+            row.ideal_seconds = alone / spec.ranks
+        timed = self._timed(cell.output_dir)
+        if like := most_similar(cell.recorded_spec(), cell.device.name, forecast.total_params or 1, timed):
+            row.timed_by = like.name
+            row.likely_seconds = forecast.flops / 1e12 / (timed[like].metrics["model_tflops"] or 1) / spec.ranks
+        return row
+
+
+def _without_questions(request: Request) -> Request:
+    """Generating is not predicted, so no test set has to be fetched."""
+    return request.model_copy(update={"spec": request.spec.model_copy(update={"scorer": "none", "trial": None})})

@@ -1,0 +1,26 @@
+"""`trial`: the run's worst micro-batch, and then ordinary steps until there are enough to time."""
+
+import time
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lexp.callbacks.monitor import leave_step_untimed
+from lexp.results.pace import MIN_WINDOW, WORST_STEPS
+
+
+class Trial(Callback):
+    """The module puts the worst micro-batch in the place of the first steps."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._since = seconds, time.monotonic()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        if trainer.global_step < WORST_STEPS:
+            leave_step_untimed(trainer)
+        elif trainer.global_step == WORST_STEPS:
+            self._since = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        if trainer.global_step >= WORST_STEPS + MIN_WINDOW:
+            (trainer.should_stop,) = pl_module.engine.on_any_rank(time.monotonic() - self._since >= self._seconds)
