@@ -39,6 +39,9 @@ bench: install .venv-peers/.installed
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/data_scale.py
+	$(BIN)/python benchmarks/plan_accuracy.py
+	$(BIN)/python benchmarks/plan_large.py
+	$(BIN)/python benchmarks/tune_grid.py
 
 gpu:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py

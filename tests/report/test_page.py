@@ -114,3 +114,14 @@ def test_a_thousand_cells_give_a_page_of_bounded_size(project, open_report):
     assert page.inner_text("#count") == "1000 of 1000 rows"
     assert plotted(page, "curves", "plot.firstChild.data.length") == 10
     assert (project.path / "report.html").stat().st_size < 10 * 2**20
+
+
+def test_the_memory_split_stands_beside_the_measured_peak(project, open_report):
+    for method, weights in (("lora", 2), ("qlora", 1), ("full", None)):
+        folder = write_cell(project.path, method, metrics={"memory_peak_bytes": 9 * GIB})
+        parts = {"weights": weights * GIB, "activations": 6 * GIB} if weights else {}
+        folder.write_result(folder.result().model_copy(update={"predicted_bytes": parts}))
+    page = open_report()
+    drawn = plotted(page, "split", "plot.data.map((trace) => [trace.name, trace.x])")
+    assert drawn == [["weights", [2048, 1024]], ["activations", [6144, 6144]], ["measured", [9216, 9216]]]
+    assert plotted(page, "split", "plot.layout.yaxis.ticktext") == ["method=lora", "method=qlora"]

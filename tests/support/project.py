@@ -71,6 +71,9 @@ class Project:
         assert not list(self.path.glob("multirun/*/cell.log"))
         return ran.err
 
+    def plan(self, command):
+        return json.loads(self.succeed(f"plan --json {command}").out)
+
     def spawn(self, command, through=(sys.executable,), **options):
         arguments = [*through, "-m", "lexp", *shlex.split(command)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

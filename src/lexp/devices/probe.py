@@ -23,8 +23,9 @@ def probe() -> Machine:
         name, fp8 = torch.cuda.get_device_name(), has_fp8_units(torch.device("cuda", 0))
         cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         uuids = [f"GPU-{card.uuid}" for card in takewhile(lambda card: card.name == name, cards)]
-        facts = {"memory": torch.cuda.get_device_properties(0).total_memory, "count": len(uuids), "uuids": uuids}
-        devices.append(Device(kind="cuda", name=name, native_bf16=native, native_fp8=fp8, **facts))
+        card = Device(kind="cuda", name=name, native_bf16=native, native_fp8=fp8, count=len(uuids), uuids=uuids)
+        card.memory = torch.cuda.get_device_properties(0).total_memory
+        devices.append(card)
         versions["cuda"] = str(torch.version.cuda or torch.version.hip)
     if torch.backends.mps.is_available():
         native = torch.backends.mps.is_macos_or_newer(14, 0)

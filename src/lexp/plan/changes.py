@@ -119,7 +119,7 @@ def _preset(name: str) -> MemorySpec:
 
 
 def _option(group: str, name: str) -> dict[str, Any]:
-    settings = yaml.safe_load(_read(group, name))
+    settings: dict[str, Any] = yaml.safe_load(_read(group, name))
     extended = [base for base in settings.pop("defaults", []) if base != "_self_"]
     return {key: value for base in extended for key, value in _option(group, base).items()} | settings | {"name": name}
 

@@ -7,7 +7,6 @@ read-only mapping that nothing ever touches. Tokens, positions, masks and single
 
 import mmap
 import warnings
-from collections.abc import Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -52,7 +51,7 @@ class _Outline(NamedTuple):
     is_computed: bool
 
 
-_outlines: dict[Hashable, _Outline | None] = {}
+_outlines: dict[object, _Outline | None] = {}
 
 
 class Hollow(TorchDispatchMode):
@@ -112,7 +111,7 @@ def _unpinned(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {"pin_memory": False} if kwargs.get("pin_memory") else {}
 
 
-def _form(value: Any, tensors: list[Tensor]) -> Hashable:
+def _form(value: Any, tensors: list[Tensor]) -> object:
     """All that decides the shapes of a result. The tensors that it meets are added to `tensors`."""
     if isinstance(value, Tensor):
         tensors.append(value)
@@ -155,7 +154,7 @@ def _outline(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
         for position, given in enumerate(stand_ins):
             if result is given:
                 return _Argument(position)
-            if torch._C._is_alias_of(result, given):  # A view that the schema does not declare.
+            if result.untyped_storage() is given.untyped_storage():  # A view that the schema does not declare.
                 return _Argument(position, _layout(result), int(result.storage_offset()))
         return _layout(result)
 

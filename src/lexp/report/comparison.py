@@ -36,7 +36,9 @@ class Comparison:
         finished = [entry for entry in self.entries if entry.ok]
         self.quality = "accuracy" if finished and all(entry.has("accuracy") for entry in finished) else "eval_loss"
         scored = [
-            entry for entry in ranked(finished, "eval_loss") if "global_batch_asked" not in entry.first.environment
+            entry
+            for entry in ranked(finished, "eval_loss")
+            if "global_batch_asked" not in entry.first.environment and not entry.first.spec.get("trial")
         ]
         tuned = self._tuned(scored)
         self.ranking = sorted(tuned, key=self._place) if self._comparable(tuned) else []

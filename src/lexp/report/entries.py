@@ -95,7 +95,10 @@ class Entry:
 
 
 def load_runs(paths: Sequence[Path]) -> list[Run]:
-    """In the order in which they started. A result that a rerun replaced counts only if it is named itself."""
+    """In the order in which they started.
+
+    A result that a rerun replaced counts only if it is named itself, and trials only if there is nothing else.
+    """
     runs: dict[Path, Run] = {}
     for path in paths:
         if not path.exists():
@@ -107,7 +110,8 @@ def load_runs(paths: Sequence[Path]) -> list[Run]:
                 runs[folder.path] = Run(folder, result)
     if not runs:
         raise InputError(f"There is no finished cell in {', '.join(map(str, paths))}.")
-    return sorted(runs.values(), key=lambda run: run.result.started_at or 0)
+    whole = [run for run in runs.values() if not run.result.spec.get("trial")]
+    return sorted(whole or runs.values(), key=lambda run: run.result.started_at or 0)
 
 
 def collapse_seeds(runs: Iterable[Run]) -> list[Entry]:

@@ -37,6 +37,7 @@ MEASURES = {
     "samples_per_sec": Measure("examples/s", HIGHER, show_figure),
     "step_time_sec": Measure("step time", LOWER, show_figure, "s"),
     "hardware_tflops": Measure("hardware TFLOPs", HIGHER, show_figure),
+    "memory_predicted_bytes": Measure("predicted peak memory", LOWER, show_bytes, "MiB", 2**-20),
     "memory_reserved_max_bytes": Measure("most memory held", LOWER, show_bytes, "MiB", 2**-20),
     "memory_reserved_avg_bytes": Measure("mean memory held", LOWER, show_bytes, "MiB", 2**-20),
     "memory_reserved_p99_bytes": Measure("p99 memory held", LOWER, show_bytes, "MiB", 2**-20),

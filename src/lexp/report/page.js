@@ -4,6 +4,7 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 
 const COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#6a4c93", "#7f7f2a", "#8c564b", "#333c4a"];
+const PART_COLOURS = ["#3d5a80", "#98c1d9", "#8d99ae", "#ee9b5a", "#c8553d"];
 const SYMBOLS = ["circle", "diamond", "square", "triangle-up"];
 const DASHES = ["solid", "dash", "dot"];
 const CURVES = {
@@ -27,6 +28,7 @@ function element(tag, text, className) {
 // Plotly reads a subset of HTML in its labels.
 const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const value = (row, metric) => row.values[metric]?.[0];
+const hasSplit = (row) => Object.keys(row.split ?? {}).length > 0;
 const naturally = new Intl.Collator("en", { numeric: true }).compare;
 const compareWords = (a, b) => (isNaN(a - b) ? naturally(a, b) : a - b);
 
@@ -179,6 +181,27 @@ function drawPareto(shown) {
   });
 }
 
+function drawSplit(shown) {
+  const predicted = shown.filter(hasSplit), rows = predicted.slice(0, MOST_LABELS), places = rows.map((_, n) => n);
+  const traces = Object.keys(data.rows.find(hasSplit).split).map((part, n) => ({
+    type: "bar", orientation: "h", name: part, marker: { color: PART_COLOURS[n] }, hoverinfo: "text", textposition: "none",
+    y: places, x: rows.map((row) => row.split[part][0]), hovertext: rows.map((row) => `${part}: ${row.split[part][1]}`),
+  }));
+  traces.push({
+    name: "measured", mode: "markers", marker: { symbol: "line-ns-open", size: 20, color: "#1d2430", line: { width: 3 } },
+    y: places, x: rows.map((row) => value(row, "memory_peak_bytes")), hoverinfo: "text",
+    hovertext: rows.map((row) => `measured: ${row.values.memory_peak_bytes?.[3]}`),
+  });
+  const names = rows.map((row) => plain(row.label + (row.ok ? "" : ` (${row.status})`)));
+  plot("split", traces, {
+    barmode: "stack", height: 110 + 28 * rows.length,
+    legend: { orientation: "h", traceorder: "normal", x: 0, y: 1, yanchor: "bottom" },
+    xaxis: { title: { text: "peak memory (MiB)" }, rangemode: "tozero" },
+    yaxis: { tickvals: places, ticktext: names, range: [rows.length - 0.5, -0.5], automargin: true, showgrid: false, zeroline: false },
+  });
+  byId("more-splits").textContent = predicted.length > rows.length ? `These are the first ${rows.length} of ${predicted.length} rows.` : "";
+}
+
 function drawHeatMap(shown) {
   const [metric, down, across] = ["heat", "heat-rows", "heat-columns"].map((id) => byId(id).value);
   const rows = shown.filter((row) => row.settings), { better } = data.measures[metric];
@@ -258,6 +281,7 @@ function draw() {
   const rows = shownRows();
   drawTable(rows);
   if (!byId("tradeoff").hidden) drawPareto(rows);
+  if (!byId("memory").hidden) drawSplit(rows);
   if (!byId("grid").hidden) drawHeatMap(rows);
   drawCurves(rows);
 }
@@ -271,6 +295,7 @@ function start() {
   const metrics = Object.entries(data.measures).map(([name, { title }]) => [name, title]);
   const axes = settingKeys.filter((key) => key !== "seed").map((key) => [key, key]);
   byId("tradeoff").hidden = !metrics.length;
+  byId("memory").hidden = !data.rows.some(hasSplit);
   byId("grid").hidden = !metrics.length || axes.length < 2;
   offer("x", metrics, "memory_peak_bytes");
   offer("y", metrics, data.quality);

@@ -19,6 +19,7 @@ from lexp.report.measures import MEASURES, show
 from lexp.report.statistics import Estimate
 from lexp.results import lines
 from lexp.results.metrics import EVAL_ACCURACY_SERIES, EVAL_LOSS_SERIES
+from lexp.results.units import show_bytes
 
 _MOST_POINTS, _MOST_POINTS_IN_ALL = 200, 40_000
 _STEP_CURVES = {"loss": 1.0, "tokens_per_sec": 1.0, "memory_reserved_bytes": 2.0**-20}
@@ -65,6 +66,7 @@ def _data(comparison: Comparison, memory_limit: int | None) -> dict[str, Any]:
             "notes": entry.notes,
             "values": _values(entry.estimates),
             "curves": _curves(entry, points),
+            "split": _split(entry),
         }
 
     measured = {metric for entry in comparison.entries if entry.ok for metric in entry.estimates}
@@ -91,6 +93,16 @@ def _values(estimates: dict[str, Estimate]) -> dict[str, list[Any]]:
         name: [*(None if end is None else _short(end * MEASURES[name].scale) for end in estimate), show(name, estimate)]
         for name, estimate in estimates.items()
         if name in MEASURES
+    }
+
+
+def _split(entry: Entry) -> dict[str, list[Any]]:
+    """Each part of the predicted peak, in MiB and in words."""
+    found = [run.result.predicted_bytes for run in entry.runs if run.result.predicted_bytes]
+    sizes = {part: fmean(parts[part] for parts in found) for part in (found[0] if found else ())}
+    return {
+        part: [_short(size / 2**20), f"{show_bytes(size)}, {size / sum(sizes.values()):.0%}"]
+        for part, size in sizes.items()
     }
 
 

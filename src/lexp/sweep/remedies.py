@@ -1,7 +1,6 @@
 """The cheapest changes that would make a cell fit, each checked by a prediction."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -46,7 +45,7 @@ class Remedies:
         if sentences:
             return " ".join(sentences)
         predicted = [f.peak for f in self._forecasts(cell, _last_resorts(cell)) if f.status == "ok"]
-        least = min(self._forecaster.forecast(cell).peak, *predicted, 2**63)
+        least = min([self._forecaster.forecast(cell).peak, *predicted])
         return (
             f"No batch, lever or smaller method would fit: the least peak is {show_bytes(least)}. "
             "Lower seq_len, or take a smaller model."
@@ -54,8 +53,7 @@ class Remedies:
 
     def find(self, cell: Cell, room: Room) -> list[Remedy]:
         spec, forecast = cell.spec, self._forecaster.forecast(cell)
-        # No batch and no recomputing frees these.
-        is_crowded = not room.holds(forecast.parts["weights"] + forecast.parts["optimizer"])
+        is_crowded = not room.holds(_lasting(forecast))
         levers = [lever for lever in changes.levers(spec) if not is_crowded or "offload" in str(lever)]
         smaller = [_with_batch(cell, batch) for batch in reversed(changes.batches(spec)) if batch < spec.batch]
         sharded = _sharded(cell, forecast, room) if is_crowded else []
@@ -91,6 +89,11 @@ class Remedies:
         return [known.get(change, Forecast(status="unsupported")) for change in wanted]
 
 
+def _lasting(forecast: Forecast) -> int:
+    """What no smaller batch and no recomputing frees."""
+    return forecast.parts["weights"] + forecast.parts["optimizer"]
+
+
 def _with_batch(cell: Cell, batch: int) -> Change:
     """A global batch that was raised to hold the larger one has to be named, or it would fall with it."""
     return Change.of({"batch": batch} | ({"global_batch": cell.spec.global_batch} if cell.raised_batch() else {}))
@@ -105,23 +108,15 @@ def _last_resorts(cell: Cell) -> list[Change]:
 
 def _sharded(cell: Cell, forecast: Forecast, room: Room) -> list[Change]:
     """More cards of the node, from the fewest that could hold the weights and the optimizer's state."""
-    spec = cell.spec
-
-    def counts() -> Iterator[int]:
-        lasting = room.needed(forecast.parts["weights"] + forecast.parts["optimizer"]) * (
-            spec.devices if spec.splits_model else 1
-        )
-        count = max(2, 2 ** math.ceil(math.log2(lasting / max(1, room.size))), spec.devices)
-        while count <= (cell.device.count or _MOST_DEVICES_ON_A_NODE):
-            yield count
-            count *= 2
-
-    def change(devices: int) -> Change:
+    spec, found = cell.spec, []
+    lasting = room.needed(_lasting(forecast)) * (spec.devices if spec.splits_model else 1)
+    for devices in (2**power for power in range(1, (cell.device.count or _MOST_DEVICES_ON_A_NODE).bit_length())):
+        if room.on_cpu or devices < spec.devices or devices * room.size < lasting:
+            continue
         replicas = max(1, devices * spec.nodes // (spec.tp * spec.pp))
         batch, whole = min(spec.batch, max(1, spec.global_batch // replicas)), max(spec.global_batch, replicas)
         wanted: dict[str, object] = {"strategy": "fsdp", "devices": devices}
         wanted |= {"strategy.shard_gradients": True} if batch * replicas < whole and spec.pp == 1 else {}
         wanted |= {"batch": batch} if batch != spec.batch else {}
-        return Change.of(wanted | ({"global_batch": whole} if whole != cell.asked.global_batch else {}))
-
-    return [] if room.on_cpu else [change(devices) for devices in counts()]
+        found.append(Change.of(wanted | ({"global_batch": whole} if whole != cell.asked.global_batch else {})))
+    return found

@@ -23,7 +23,9 @@ _TRIAL_SEC = 5.0
 # On a CPU, resident memory creeps up over a long run.
 _MOST_OF_THE_ROOM = 0.97
 _SAME_SPEED = {"seed", "lr", "lr_scale"}
-_NOT_FOR_TRIALS = {"save_weights": False, "keep_checkpoints": False, "profile": False, "skip_predicted_oom": False}
+_IN_A_TRIAL: dict[str, object] = {"continue_from": None, "label": None, "side_by_side": 1} | dict.fromkeys(
+    ("save_weights", "keep_checkpoints", "profile", "skip_predicted_oom"), False
+)
 
 
 @dataclass
@@ -103,7 +105,7 @@ class Tuner:
         request, _ = max(zip(requests, forecasts, strict=True), key=lambda pair: pair[1].peak)
         spec, seconds = request.spec, request.spec.trial or _TRIAL_SEC
         rate = {"lr": None, "lr_scale": 1.0} if spec.optimizer.family in spec.method.rates else {}
-        own = _NOT_FOR_TRIALS | rate | {"trial": seconds, "timeout": patience, "label": None, "side_by_side": 1}
+        own = _IN_A_TRIAL | rate | {"trial": seconds, "timeout": patience}
         overrides = [override for override in request.overrides if override.partition("=")[0] not in own]
         return Request(spec=spec.model_copy(update=own), overrides=[*overrides, f"trial={seconds:g}"])
 

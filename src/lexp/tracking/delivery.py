@@ -50,7 +50,8 @@ class Delivery:
         ended = int((result.ended_at or time.time()) * 1000)
         # A metric cannot be taken back, so an attempt that may be retried leaves no summary.
         of_ranks = {f"rank/{n}/{name}": value for n, rank in enumerate(result.ranks) for name, value in rank.items()}
-        summary = result.metrics | of_ranks if result.status == "ok" else {}
+        predicted = {f"predicted/{part}_bytes": size for part, size in result.predicted_bytes.items()}
+        summary = result.metrics | of_ranks | predicted if result.status == "ok" else {}
         client.log_batch(
             run_id,
             metrics=[Metric(name, value, ended, 0) for name, value in summary.items() if value is not None],

@@ -95,9 +95,10 @@ def _standing_in(kind: str, spec: Spec) -> Iterator[None]:
         if spec.splits_model or "weights" in spec.memory.offload:
             dist.init_process_group("fake", rank=0, world_size=spec.ranks)
             stack.callback(dist.destroy_process_group)
-        for context in (pretending(kind), *([cuda_kernels()] if kind == "cuda" else []), Hollow()):
-            stack.enter_context(context)
-        yield
+        if kind == "cuda":
+            stack.enter_context(cuda_kernels())
+        with pretending(kind), Hollow():
+            yield
 
 
 def _engine(job: Job) -> Engine:

@@ -24,8 +24,8 @@ def leave_forecast(job: Job) -> None:
     warnings.simplefilter("ignore")
     try:
         found = forecast(job)
-    except UnsupportedError as reason:
-        found = Forecast(status="unsupported", error=str(reason))
+    except UnsupportedError as error:
+        found = Forecast(status="unsupported", error=str(error))
     except Exception as error:
         traceback.print_exc()
         reason = str(error) if isinstance(error, InputError) else one_line(error, 200)
@@ -39,7 +39,7 @@ def forecast(job: Job) -> Forecast:
     steps, config = Steps(corpus.train, spec), load_config(spec.model, job.inputs.model)
     twin = job.model_copy(update={"spec": layouts.traced_twin(spec)})
 
-    if pair := _shallow_runs(twin, config, corpus, steps) if spec.pp > 1 or _is_worth_cutting(spec, config) else []:
+    if _is_worth_cutting(spec, config) and (pair := _shallow_runs(twin, config, corpus, steps)):
         run, depth = pair[1], config.num_hidden_layers
         counts = _counts_at(depth, pair)
         peaks_of = partial(peaks_at_depth, shallow=pair[0].peaks, deeper=pair[1].peaks)
@@ -59,14 +59,17 @@ def forecast(job: Job) -> Forecast:
         steps=steps.total,
         tokens=int(steps.uses() @ corpus.train.column("length")),
         worst_lengths=run.worst_lengths,
-        **{name: counts[name] for name in ("trainable_params", "total_params", "flops", "fp8_flops")},
+        trainable_params=counts["trainable_params"],
+        total_params=counts["total_params"],
+        flops=counts["flops"],
+        fp8_flops=counts["fp8_flops"],
     )
 
 
 def _is_worth_cutting(spec: Spec, config: Any) -> bool:
     """What is on its way to or from the host has a limit, which a shallow model does not reach."""
     offloads = spec.memory.offload and spec.hardware.kind != "cpu"
-    return getattr(config, "num_hidden_layers", 0) > sum(DEPTHS) and not offloads
+    return spec.pp > 1 or (getattr(config, "num_hidden_layers", 0) > sum(DEPTHS) and not offloads)
 
 
 def _shallow_runs(job: Job, config: Any, corpus: Corpus, steps: Steps) -> list[DryRun]:

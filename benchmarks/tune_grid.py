@@ -1,0 +1,69 @@
+"""`lexp tune`'s choice, beside every setting that it chose from. docs/planning.md has the results."""
+
+import argparse
+import io
+import os
+import re
+import shlex
+import tempfile
+from contextlib import redirect_stdout
+from statistics import median
+
+import lexp
+from lexp.cli import run, tune
+from lexp.sweep.workers import Workers
+
+WORK = "model.id=EleutherAI/pythia-14m method=full global_batch=16 data.train_size=400"
+BATCHES = 1, 2, 4, 8, 16
+LEVERS = "", "memory.recompute=[feed_forward,norm]", "memory=recompute", "memory=recompute memory.head_chunk=64"
+FINALISTS = 4
+
+
+def speed(setting: str, common: str, workers: Workers, folder: str) -> float | None:
+    """Of an ordinary trial, in a folder of its own so that none is reused."""
+    with redirect_stdout(io.StringIO()):
+        run.main([*shlex.split(f"{common} {setting} trial=3 save_weights=false"), f"output_dir={folder}"], workers)
+    (cell,) = lexp.load_results(folder).itertuples()
+    return cell.tokens_per_sec if cell.status == "ok" else None
+
+
+def main(limit: str, rounds: int, workers: Workers) -> None:
+    common = f"{WORK} memory_limit={limit}"
+    with redirect_stdout(io.StringIO()) as printed:
+        tune.main(common.split(), workers)
+    found = re.search(r"with (\d+) of \d+ settings tried:\n +(.*)", printed.getvalue())
+    assert found, printed.getvalue()
+    trials, chosen = int(found[1]), " ".join(shlex.split(found[2]))
+
+    grid = [f"batch={batch} {levers}".strip() for levers in LEVERS for batch in BATCHES]
+    speeds = {setting: speed(setting, common, workers, f"grid-{n}") for n, setting in enumerate(grid)}
+    print(
+        "| Levers | " + " | ".join(f"`batch={batch}`" for batch in BATCHES) + " |\n|---" + "|--:" * len(BATCHES) + "|"
+    )
+    for levers in LEVERS:
+        row = [speeds[f"batch={batch} {levers}".strip()] for batch in BATCHES]
+        print(
+            f"| {f'`{levers}`' if levers else 'none'} | " + " | ".join(f"{x:,.0f}" if x else "oom" for x in row) + " |"
+        )
+
+    # The best of many single timings is partly luck, so the leaders and the choice are timed again, in turns.
+    leaders = sorted(filter(speeds.get, grid), key=speeds.get, reverse=True)[:FINALISTS]
+    again: dict[str, list[float]] = {setting: [] for setting in (chosen, *leaders)}
+    for turn in range(rounds):
+        for n, setting in list(enumerate(again))[:: -1 if turn % 2 else 1]:
+            again[setting].append(speed(setting, common, workers, f"again-{turn}-{n}") or 0)
+    print("\n| Timed again | Median tokens/s | Range |\n|---|--:|--:|")
+    for setting, own in again.items():
+        print(f"| `{setting}` | {median(own):,.0f} | {min(own):,.0f} to {max(own):,.0f} |")
+    share = median(again[chosen]) / max(map(median, again.values()))
+    print(f"\nlexp tune chose {chosen} in {trials} of {len(grid)} trials, at {share:.1%} of the best speed.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--memory-limit", default="500MiB")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch, Workers() as running:
+        os.chdir(scratch)
+        main(options.memory_limit, options.rounds, running)
