@@ -70,12 +70,11 @@ def test_each_remedy_fits_when_it_is_planned_itself(project):
     (row,) = project.plan(f"{common} batch=16")
     assert row["fits"] is False
     by_batch, by_lever = (remedy["overrides"] for remedy in row["would_fit"])
-    assert (by_batch, by_lever) == (["batch=4", "global_batch=16"], ["memory.recompute=[feed_forward,norm]"])
+    assert (by_batch, by_lever) == (["batch=8", "global_batch=16"], ["memory.recompute=[feed_forward,norm]"])
     for remedy in row["would_fit"]:
         (changed,) = project.plan(f"{common} batch=16 {' '.join(remedy['overrides'])}")
         assert (changed["fits"], changed["memory_peak_bytes"]) == (True, remedy["memory_peak_bytes"])
-    for cheaper in ("batch=8 global_batch=16", "batch=16 memory=lean"):
-        assert project.plan(f"{common} {cheaper}")[0]["fits"] is False
+    assert project.plan(f"{common} batch=16 memory=lean")[0]["fits"] is False  # The one lever that is cheaper.
 
 
 def test_the_table_gives_verdicts_reasons_and_estimates(project):

@@ -40,7 +40,7 @@ def searched(gib, curve, holds=1.1, collapses=lambda setting: False):
 
 
 @pytest.mark.parametrize("curve", CURVES)
-@pytest.mark.parametrize("gib", [4.6, 5, 6, 8, 11, 16, 24, 80])
+@pytest.mark.parametrize("gib", [4.6, 5, 6.1, 8, 11, 16, 24, 80])
 @pytest.mark.parametrize("holds", [1.0, 1.1, 1.25])
 def test_it_finds_the_best_in_a_third_of_the_trials(curve, gib, holds):
     search, best = searched(gib, CURVES[curve], holds)

@@ -1,5 +1,7 @@
 """Try each part of the fast path on the model at hand, and keep those that give the plain result."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -61,7 +63,7 @@ def fast_forward(plain: Forward, longest: int, head_chunk: int | None = None) ->
     forward, reasons = plain, []
     was_training = plain.model.training
     plain.model.eval()
-    with torch.no_grad():
+    with torch.no_grad(), _without_outliers(plain.model):
         trial = _Trial(plain)
         try:
             _use_lean_layers(plain, trial)
@@ -79,6 +81,22 @@ def fast_forward(plain: Forward, longest: int, head_chunk: int | None = None) ->
     return forward, reasons
 
 
+@contextmanager
+def _without_outliers(model: nn.Module) -> Iterator[None]:
+    """8-bit layers pick their outlier columns across the batch, padding included, so no two layouts would agree."""
+    states: list[Any] = [
+        m.state for m in model.modules() if type(getattr(m, "state", None)).__name__ == "MatmulLtState"
+    ]
+    thresholds = [state.threshold for state in states]
+    for state in states:
+        state.threshold = 0.0
+    try:
+        yield
+    finally:
+        for state, threshold in zip(states, thresholds, strict=True):
+            state.threshold = threshold
+
+
 class _Trial:
     """A few random examples and their losses on the plain path."""
 
@@ -89,7 +107,6 @@ class _Trial:
         examples = [torch.randint(vocabulary // 4, vocabulary // 2, (n,), generator=generator) for n in (7, 4, 9)]
         self.batch = MicroBatch.of([(e.numpy(), torch.ones_like(e, dtype=torch.bool).numpy()) for e in examples])
         self._expected = plain.losses(self.batch).per_token
-        # 8-bit layers pick their outlier columns across the batch, padding included.
         exact = plain.placement.products == torch.float32 and not getattr(plain.model, "is_loaded_in_8bit", False)
         self._tolerance = 2e-5 if exact else 1e-2
 

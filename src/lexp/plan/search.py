@@ -7,6 +7,7 @@ levers, and ends when the neighbours of the fastest setting are slower or do not
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from lexp.plan.fit import Room
@@ -50,11 +51,15 @@ class Search:
     def next(self) -> Setting | None:
         if (best := self.best) is None or self.tried[best].verdict != "ok":
             return self._opening()
-        timed = {setting.batch for setting, tried in self.tried.items() if tried.verdict == "ok"}
+        timed = {setting.batch: setting.rung for setting, tried in self.tried.items() if tried.verdict == "ok"}
         at = self._batches.index(best.batch)
         for batch in self._batches[max(0, at - 1) : at + 2]:
             if batch not in timed and (found := self._first_open([Setting(batch, rung) for rung in self._rungs])):
                 return found
+        # A dearer lever that did not pay at the next batch may at the one after.
+        for larger, beyond in pairwise(self._batches[at + 1 : at + 3]):
+            if timed.get(larger, 0) > best.rung and beyond not in timed:
+                return self._first_open([Setting(beyond, timed[larger])])
         return None
 
     def _opening(self) -> Setting | None:
