@@ -10,6 +10,7 @@ from statistics import median
 import yaml
 
 import lexp
+from lexp.plan.fit import Room
 
 MIB = 2**20
 MODELS = {
@@ -66,14 +67,16 @@ def error(row: dict[str, float]) -> float:
 
 
 def shown(row: dict[str, float]) -> str:
-    return f"{row['peak'] / MIB:,.0f} ({error(row):+.1%})"
+    return f"{row['peak'] / MIB:,.0f} ({error(row):+z.1%})"
 
 
 def summarise(rows: list[dict[str, float]]) -> None:
     errors, held = [abs(error(row)) for row in rows], sorted(row["held"] / row["peak"] for row in rows)
     print(f"\n{len(rows)} cells. Error: {median(errors):.2%} in the median, {max(errors):.2%} at worst.")
     print(f"Resident memory over the peak: {held[0]:.2f} to {held[-1]:.2f}, {median(held):.2f} in the median.")
-    print("Peak and resident MiB:", *(f"{row['peak'] / MIB:.0f}:{row['held'] / MIB:.0f}" for row in rows), end="\n\n")
+    shares = sorted(row["held"] / Room(0, "", on_cpu=True).needed(row["predicted"]) for row in rows)
+    print(f"Over what was said to be needed: {shares[0]:.2f} to {shares[-1]:.2f}, {median(shares):.2f} in the median.")
+    print(f"It was more in {sum(share > 1 for share in shares)} cells.\n")
 
 
 def one_device() -> None:

@@ -20,7 +20,6 @@ from lexp.sweep.workers import Workers
 GIB = 2**30
 NINE_CELLS = "-m model=qwen2.5-7b hardware=h100-sxm data=synthetic method=lora,qlora,full batch=1,2,4"
 STUDY = "experiment=method_comparison hardware=l40s fast=false data=synthetic"
-LONGEST, HALF = 768, 384
 PUBLISHED_AS = {
     "full": "full-finetuning--*",
     "lora-r32": "lora--*rank32",
@@ -84,27 +83,21 @@ def nine_cells(workers: Workers) -> None:
 
 
 def study(workers: Workers, reference: Path) -> None:
-    at_longest, at_half = (planned(f"{STUDY} seq_len={length}", workers) for length in (LONGEST, HALF))
-    print("| Run | Published peak | Predicted peak | Difference | Equal at | Published at rest | Predicted at rest |")
-    print("|---" + "|--:" * 6 + "|")
-    differences, lengths = [], []
-    for row, shorter in zip(at_longest, at_half, strict=True):
+    print("| Run | Published peak | Predicted peak | Difference | Published at rest | Predicted at rest |")
+    print("|---" + "|--:" * 5 + "|")
+    for row in planned(STUDY, workers):
         label = next(word.removeprefix("label=") for word in row["overrides"] if word.startswith("label=")).strip("'")
+        assert row["status"] == "ok", (label, row["error"])
         (file,) = reference.glob(f"{PUBLISHED_AS[label]}.json")
         figures = json.loads(file.read_text())["train_info"]
         published, peak = figures["accelerator_memory_max"], row["memory_peak_bytes"]
-        assert row["status"] == "ok", (label, row["error"])
-        differences.append(peak / published - 1)
-        lengths.append(LONGEST - (peak - published) / (peak - shorter["memory_peak_bytes"]) * (LONGEST - HALF))
         resting = median(line["mem allocated avg"] for line in figures["metrics"] if "mem allocated avg" in line)
-        # The study samples after the update, with the gradients still there. Every one of its adapters is in fp32.
-        gradients = row["trainable_params"] * (2 if label == "full" else 4)
-        own = row["memory_weights_bytes"] + gradients + 2 * gradients
+        # The study samples after the update, with the gradients and two moments. Its adapters are in fp32.
+        own = row["memory_weights_bytes"] + 3 * row["trainable_params"] * (2 if label == "full" else 4)
         print(
-            f"| {label} | {published / GIB:.1f} | {peak / GIB:.1f} | {differences[-1]:+.0%} | {lengths[-1]:.0f} "
+            f"| {label} | {published / GIB:.1f} | {peak / GIB:.1f} | {peak / published - 1:+.0%} "
             f"| {resting / GIB:.2f} | {own / GIB:.2f} |"
         )
-    print(f"\nMedians: a difference of {median(differences):+.0%}, and equal at {median(lengths):.0f} tokens.")
 
 
 if __name__ == "__main__":

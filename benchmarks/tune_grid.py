@@ -2,21 +2,24 @@
 
 import argparse
 import io
-import os
 import re
 import shlex
 import tempfile
-from contextlib import redirect_stdout
+from contextlib import chdir, redirect_stdout
 from statistics import median
 
 import lexp
 from lexp.cli import run, tune
 from lexp.sweep.workers import Workers
 
-WORK = "model.id=EleutherAI/pythia-14m method=full global_batch=16 data.train_size=400"
+COMMON = "model.id=EleutherAI/pythia-14m global_batch=16"
+WORK = {
+    "roomy": f"{COMMON} method=full data.train_size=400 memory_limit=500MiB",
+    "tight": f"{COMMON} method=lora data=synthetic seq_len=128 memory_limit=200MiB",
+}
 BATCHES = 1, 2, 4, 8, 16
 LEVERS = "", "memory.recompute=[feed_forward,norm]", "memory=recompute", "memory=recompute memory.head_chunk=64"
-FINALISTS = 4
+FINALISTS = 3
 
 
 def speed(setting: str, common: str, workers: Workers, folder: str) -> float | None:
@@ -27,11 +30,11 @@ def speed(setting: str, common: str, workers: Workers, folder: str) -> float | N
     return cell.tokens_per_sec if cell.status == "ok" else None
 
 
-def main(limit: str, rounds: int, workers: Workers) -> None:
-    common = f"{WORK} memory_limit={limit}"
+def main(common: str, rounds: int, workers: Workers) -> None:
+    print(f"\n{common}\n")
     with redirect_stdout(io.StringIO()) as printed:
         tune.main(common.split(), workers)
-    found = re.search(r"with (\d+) of \d+ settings tried:\n +(.*)", printed.getvalue())
+    found = re.search(r"after (\d+) trials?:\n +(.*)", printed.getvalue())
     assert found, printed.getvalue()
     trials, chosen = int(found[1]), " ".join(shlex.split(found[2]))
 
@@ -61,9 +64,10 @@ def main(limit: str, rounds: int, workers: Workers) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--memory-limit", default="500MiB")
+    parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, Workers() as running:
-        os.chdir(scratch)
-        main(options.memory_limit, options.rounds, running)
+    with Workers() as running:
+        for name in options.work:
+            with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+                main(WORK[name], options.rounds, running)

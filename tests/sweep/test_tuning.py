@@ -46,7 +46,7 @@ def test_tune_finds_the_hill_reuses_its_trials_and_writes_an_experiment(project,
     command = f"tune {COMMON} lr=0.003 label='a: b' {paced('[0.9,0.6,0.1,0.6]')}"
     mine = project.write("conf/experiment/tuned.yaml", "batch: 2  # Written by hand.")
     ran = project.succeed(command)
-    assert "with 3 of 20 settings tried:\n  batch=4\n" in ran.out
+    assert "of 20 settings, after 3 trials:\n  batch=4\n" in ran.out
     assert tried(project) == [2, 4, 8]
     assert len(project.runs()) == 3
     for cell in project.cells():
@@ -68,8 +68,14 @@ def test_tune_finds_the_hill_reuses_its_trials_and_writes_an_experiment(project,
 
 def test_a_setting_that_collapses_on_the_worst_micro_batch_is_passed_over(project, paced):
     ran = project.succeed(f"tune {COMMON} memory=default {paced('[0.9,0.9,0.4,0.1]', spills_from=8)}")
-    assert "settings tried:\n  batch=4\n" in ran.out
+    assert "trials:\n  batch=4\n" in ran.out
     assert "batch=8: Its worst micro-batch took" in ran.out
+
+
+def test_a_close_call_is_timed_again(project, paced):
+    project.succeed(f"tune {COMMON} {paced('[1.6,1.6,1,1]')}")
+    twice = [cell.result["spec"]["batch"] for cell in project.cells() if cell.result["spec"]["trial"] == 0.2]
+    assert sorted(twice) == [4, 8]
 
 
 def test_the_budget_ends_the_search_and_that_is_said(project, paced):

@@ -44,7 +44,7 @@ def main(arguments: list[str], workers: Workers | None = None) -> int:
     file = write_experiment(tuned.change.applied(requests[0]).overrides, options.out)
     is_found = file.parent.resolve() == Path("conf/experiment").resolve()
     print(
-        f"The fastest, with {len(tuned.trials)} of {tuned.settings} settings tried:",
+        f"The fastest of {tuned.settings} settings, after {len(tuned.trials)} trial{'s' * (len(tuned.trials) > 1)}:",
         f"  {shlex.join(tuned.change.overrides)}",
         *[f"Warning: {out_of_time(requests[0].spec)}"] * tuned.ran_out_of_time,
         f"Wrote {file}" + (f". To train with it: {invocation()} {shlex.quote(f'experiment={file.stem}')}" * is_found),
@@ -73,13 +73,13 @@ def _print_trials(tuned: Tuned, console: Console) -> None:
         return
     sizes = {"predicted": "predicted peak", "peak": "measured peak", "reserved_max": "memory held"}
     table = new_table(["trial", "status"], ["tokens/s", *sizes.values()])
-    for change, (outcome, _) in tuned.trials.items():
-        metrics, is_chosen = outcome.result.metrics, change == tuned.change and not tuned.failure
+    for change, result, _ in tuned.trials:
+        metrics, is_chosen = result.metrics, change == tuned.change and not tuned.failure
         figures = [show_figure(speed) if (speed := metrics["tokens_per_sec"]) else "-"]
         figures += [show_bytes(size) if (size := metrics[f"memory_{name}_bytes"]) else "-" for name in sizes]
-        table.add_row(*map(Text, [str(change), outcome.result.status, *figures]), style="bold green" * is_chosen)
+        table.add_row(*map(Text, [str(change), result.status, *figures]), style="bold green" * is_chosen)
     print_whole(table, console)
-    for change, (_, remark) in tuned.trials.items():
+    for change, _, remark in tuned.trials:
         if remark:
             console.print(Text(f"{change}: {remark}"), soft_wrap=True)
     console.print()

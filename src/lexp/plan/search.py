@@ -7,11 +7,12 @@ levers, and ends when the neighbours of the fastest setting are slower or do not
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from lexp.plan.fit import Room
 from lexp.plan.forecast import Forecast
+
+_CLOSE = 0.9
 
 
 class Setting(NamedTuple):
@@ -48,19 +49,28 @@ class Search:
         predicted = [setting for setting in own if self._forecast(setting).status == "ok"]
         return min(predicted, key=lambda setting: self._forecast(setting).peak, default=own[0])
 
+    def close_call(self) -> list[Setting]:
+        """The two fastest, if noise could have decided between them."""
+        steady = [setting for setting, tried in self.tried.items() if tried.verdict == "ok"]
+        top = sorted(steady, key=lambda setting: self.tried[setting].speed)[-2:]
+        return top if len(top) == 2 and self.tried[top[0]].speed > _CLOSE * self.tried[top[1]].speed else []
+
     def next(self) -> Setting | None:
         if (best := self.best) is None or self.tried[best].verdict != "ok":
             return self._opening()
         timed = {setting.batch: setting.rung for setting, tried in self.tried.items() if tried.verdict == "ok"}
         at = self._batches.index(best.batch)
         for batch in self._batches[max(0, at - 1) : at + 2]:
-            if batch not in timed and (found := self._first_open([Setting(batch, rung) for rung in self._rungs])):
+            if batch not in timed and (found := self._cheapest_open(batch)):
                 return found
-        # A dearer lever that did not pay at the next batch may at the one after.
-        for larger, beyond in pairwise(self._batches[at + 1 : at + 3]):
-            if timed.get(larger, 0) > best.rung and beyond not in timed:
-                return self._first_open([Setting(beyond, timed[larger])])
+        # A dearer lever that did not pay at the next batch may pay at one that is four or eight times the best.
+        larger, beyond = self._batches[at + 1 : at + 2], self._batches[at + 2 : at + 4]
+        if beyond and timed.get(larger[0], 0) > best.rung and not timed.keys() & beyond:
+            return next(filter(None, map(self._cheapest_open, reversed(beyond))), None)
         return None
+
+    def _cheapest_open(self, batch: int) -> Setting | None:
+        return self._first_open([Setting(batch, rung) for rung in self._rungs])
 
     def _opening(self) -> Setting | None:
         for rung in self._rungs:

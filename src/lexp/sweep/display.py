@@ -175,7 +175,7 @@ class Display:
 
     def _heading(self, cell: Cell) -> str:
         if cell in self._trials:
-            return f"Trial {self._label(cell).rpartition(' trial=')[0]}"
+            return f"Trial {self._label(cell)}"
         return f"[{self._ended + 1}/{max(len(self._labels), self._ended + 1)}] {self._label(cell)}"
 
 

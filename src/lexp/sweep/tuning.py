@@ -1,9 +1,10 @@
 """Find a request's fastest micro-batch and levers by short trials, for `lexp tune` and `batch=auto`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import product
+from typing import NamedTuple
 
 from lexp.plan import changes
 from lexp.plan.changes import Change
@@ -12,6 +13,7 @@ from lexp.plan.forecast import Forecast
 from lexp.plan.search import Search, Setting, Tried
 from lexp.results import lines
 from lexp.results.pace import collapse
+from lexp.results.record import Result
 from lexp.results.units import show_bytes, show_duration
 from lexp.spec.digest import digest
 from lexp.spec.errors import InputError
@@ -20,6 +22,7 @@ from lexp.sweep.runner import Outcome, Sweep
 
 AUTO = "batch=auto"
 _TRIAL_SEC = 5.0
+_MOST_OF_THE_GRID = 1 / 3
 # On a CPU, resident memory creeps up over a long run.
 _MOST_OF_THE_ROOM = 0.97
 _SAME_SPEED = {"seed", "lr", "lr_scale"}
@@ -28,16 +31,30 @@ _IN_A_TRIAL: dict[str, object] = {"continue_from": None, "label": None, "side_by
 )
 
 
+class Trial(NamedTuple):
+    change: Change
+    result: Result
+    remark: str
+    """What speaks against it."""
+
+
 @dataclass
 class Tuned:
     change: Change
     """The fastest that fits or, if none is known to, the smallest."""
     failure: str | None = None
-    trials: dict[Change, tuple[Outcome, str]] = field(default_factory=dict)
-    """Each with what speaks against it."""
+    trials: list[Trial] = field(default_factory=list)
     settings: int = 0
     """How many there were to choose from."""
     ran_out_of_time: bool = False
+
+    @property
+    def seconds(self) -> float:
+        """A reused trial counts, so that the same command makes the same choice."""
+        return sum(trial.result.metrics["total_time_sec"] or 0 for trial in self.trials)
+
+    def has_time(self, trials: int, budget: float) -> bool:
+        return self.seconds * (1 + trials / max(1, len(self.trials))) < budget
 
 
 class Tuner:
@@ -66,21 +83,29 @@ class Tuner:
             return self._sweep.forecaster.forecast(self._sweep.cell_for(options[setting].applied(family[0])))
 
         search = Search(sorted({s.batch for s in options}), 1 + max(s.rung for s in options), forecast, room)
-        tuned, spent, longest = Tuned(Change(), settings=len(options)), 0.0, 0.0
+        tuned = Tuned(Change(), settings=len(options))
+
+        def time(setting: Setting, length: float) -> Tried:
+            # The search needs one setting that runs, however long that takes.
+            patience = None if search.best is None else budget - tuned.seconds
+            outcome = self._sweep.try_out(self._trial(family, options[setting], length, patience))
+            tried, remark = _judged(outcome, room)
+            tuned.trials.append(Trial(options[setting], outcome.result, remark))
+            return tried
+
+        length = first.spec.trial or _TRIAL_SEC
         while (setting := search.next()) is not None:
-            if search.best is not None and spent + longest > budget:
+            if search.best is not None and not tuned.has_time(1, budget):
                 tuned.ran_out_of_time = True
                 break
-            # The search needs one setting that runs, however long that takes.
-            patience = None if search.best is None else budget - spent
-            outcome = self._sweep.try_out(self._trial(family, options[setting], patience))
-            search.tried[setting], remark = _judged(outcome, room)
-            tuned.trials[options[setting]] = outcome, remark
-            seconds = outcome.result.metrics["total_time_sec"] or 0.0  # A reused trial counts, so the choice repeats.
-            spent, longest = spent + seconds, max(longest, seconds)
-            if outcome.result.status in ("failed", "diverged", "interrupted"):
-                tuned.failure = None if search.best else f"The trial of {options[setting]} failed. {remark}"
+            search.tried[setting] = time(setting, length)
+            if (last := tuned.trials[-1]).result.status in ("failed", "diverged", "interrupted"):
+                tuned.failure = None if search.best else f"The trial of {last.change} failed. {last.remark}"
                 break
+        if tuned.has_time(4, budget) and len(tuned.trials) + 2 <= len(options) * _MOST_OF_THE_GRID:
+            for setting in search.close_call():
+                if (again := time(setting, 2 * length)).verdict == "ok":
+                    search.tried[setting] = replace(again, speed=(search.tried[setting].speed + 2 * again.speed) / 3)
         tuned.change = options[search.best or search.smallest]
         if search.best is None and tuned.failure is None:
             tuned.failure = _why_nothing_ran(tuned, forecast(search.smallest), room)
@@ -98,12 +123,12 @@ class Tuner:
             for batch, (rung, lever) in product(changes.batches(spec), enumerate(levers))
         }
 
-    def _trial(self, family: Sequence[Request], change: Change, patience: float | None) -> Request:
+    def _trial(self, family: Sequence[Request], change: Change, seconds: float, patience: float | None) -> Request:
         """Of the seed whose worst micro-batch is the largest, at the default rate so that any rate can reuse it."""
         requests = [change.applied(request) for request in family]
         forecasts = self._sweep.forecaster.forecasts([self._sweep.cell_for(request) for request in requests])
         request, _ = max(zip(requests, forecasts, strict=True), key=lambda pair: pair[1].peak)
-        spec, seconds = request.spec, request.spec.trial or _TRIAL_SEC
+        spec = request.spec
         rate = {"lr": None, "lr_scale": 1.0} if spec.optimizer.family in spec.method.rates else {}
         own = _IN_A_TRIAL | rate | {"trial": seconds, "timeout": patience}
         overrides = [override for override in request.overrides if override.partition("=")[0] not in own]
@@ -163,11 +188,11 @@ def _judged(outcome: Outcome, room: Room | None) -> tuple[Tried, str]:
 
 
 def _why_nothing_ran(tuned: Tuned, smallest: Forecast, room: Room | None) -> str:
-    remarks = [remark for outcome, remark in tuned.trials.values() if outcome.result.status != "oom"]
+    remarks = [trial.remark for trial in tuned.trials if trial.result.status != "oom"]
     if smallest.status == "unsupported" or remarks:
         return f"No setting can run. {remarks[-1] if remarks else smallest.error}"
     if smallest.status != "ok" or room is None:
-        return f"Nothing fits: every trial ran out of memory, down to {list(tuned.trials)[-1]}."
+        return f"Nothing fits: every trial ran out of memory, down to {tuned.trials[-1].change}."
     needed = room.needed(smallest.peak)
     return (
         f"Nothing fits {room.name}. The smallest setting, {tuned.change}, needs "
