@@ -24,3 +24,10 @@ def test_gsm8k_trains_and_loras_memory_grows_with_the_batch(project, public_data
     cells = [project.cell(f"batch={batch}").metrics for batch in (1, 2, 4)]
     assert cells[0]["memory_peak_bytes"] < cells[1]["memory_peak_bytes"] < cells[2]["memory_peak_bytes"]
     assert all(cell["eval_loss"] < cell["eval_loss_before"] for cell in cells)
+
+
+def test_an_int8_base_with_outliers_keeps_the_fast_path_and_is_predicted(project):
+    project.succeed("quantize=int8 steps=1 data.eval_size=1 save_weights=false")
+    (cell,) = project.cells()
+    assert cell.result["notes"] == []
+    assert cell.metrics["memory_predicted_bytes"] == pytest.approx(cell.metrics["memory_peak_bytes"], rel=0.02)

@@ -31,7 +31,7 @@ class Planner:
 
     def rows(self, requests: Sequence[Request]) -> list[Row]:
         """Requests that a sweep would run as one cell are one row."""
-        requests = [_without_questions(request) for request in requests]
+        requests = [_steps_alone(request) for request in requests]
         self._finder.find_all([request.spec for request in requests], self._workers, self._display)
         distinct: dict[object, Cell] = {}
         for cell in map(self._cell_for, requests):
@@ -71,6 +71,7 @@ class Planner:
         return row
 
 
-def _without_questions(request: Request) -> Request:
-    """Generating is not predicted, so no test set has to be fetched."""
-    return request.model_copy(update={"spec": request.spec.model_copy(update={"scorer": "none", "trial": None})})
+def _steps_alone(request: Request) -> Request:
+    """A whole run's, with no test set to fetch and no checkpoint to match with weights that a plan does not have."""
+    spec = request.spec.model_copy(update={"scorer": "none", "trial": None, "continue_from": None})
+    return request.model_copy(update={"spec": spec})
