@@ -21,6 +21,7 @@ from lexp.sweep.eta import CellWatch, sweep_seconds_left
 
 _PLAIN_LINE_EVERY_SEC = 15
 _CELLS_NAMED = 3
+_NAME_A_TRIAL = ("method=", "batch=", "memory=", "memory.")
 
 
 class Display:
@@ -135,12 +136,12 @@ class Display:
         )
         says = not self._console.is_terminal and time.monotonic() - self._last_line >= _PLAIN_LINE_EVERY_SEC
         for cell, (watch, bar) in self._running.items():
-            self._bars.update(bar, completed=watch.share, detail=_doing(watch))
-            if says:
+            is_trial = cell in self._trials  # It ends by the clock, so its steps tell nothing of the time left.
+            doing = watch.phase if is_trial else _doing(watch)
+            self._bars.update(bar, completed=watch.share, detail=doing)
+            if says and not is_trial:
                 self._last_line = time.monotonic()
-                self.say(
-                    f"{self._heading(cell)}: {_doing(watch)}{_time_left(sweep_left, ' in all') if cells > 1 else ''}"
-                )
+                self.say(f"{self._heading(cell)}: {doing}{_time_left(sweep_left, ' in all') if cells > 1 else ''}")
         self._bars.refresh()
 
     def ended(self, cell: Cell, result: Result, skipped: bool) -> None:
@@ -171,6 +172,8 @@ class Display:
         self._ended += 1
 
     def _label(self, cell: Cell) -> str:
+        if cell in self._trials:
+            return " ".join(override for override in cell.overrides if override.startswith(_NAME_A_TRIAL))
         return self._labels.get(cell.key) or " ".join(cell.overrides) or f"method={cell.spec.method.name}"
 
     def _heading(self, cell: Cell) -> str:
