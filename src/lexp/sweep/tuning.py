@@ -18,6 +18,7 @@ from lexp.results.units import show_bytes, show_duration
 from lexp.spec.digest import digest
 from lexp.spec.errors import InputError
 from lexp.spec.schema import Request, Spec
+from lexp.spec.secrets import redact_override
 from lexp.sweep.runner import Outcome, Sweep
 
 AUTO = "batch=auto"
@@ -91,6 +92,7 @@ class Tuner:
             outcome = self._sweep.try_out(self._trial(family, options[setting], length, patience))
             tried, remark = _judged(outcome, room)
             tuned.trials.append(Trial(options[setting], outcome.result, remark))
+            tuned.ran_out_of_time |= tried.verdict == "slow"
             return tried
 
         length = first.spec.trial or _TRIAL_SEC
@@ -151,7 +153,7 @@ class Tuner:
             display.warn(f"{AUTO} takes the smallest setting. {tuned.failure}")
         elif tuned.ran_out_of_time:
             display.warn(out_of_time(family[0].spec))
-        display.say(f"{AUTO} chose {tuned.change} for {' '.join(family[0].overrides)}.")
+        display.say(f"{AUTO} chose {tuned.change} for {' '.join(map(redact_override, family[0].overrides))}.")
         return tuned.change
 
 
