@@ -1,2 +1,2 @@
-# The first of CUDA, Apple and CPU that this machine has.
+# The first of CUDA or ROCm, XPU, Gaudi, Apple and CPU that this machine has.
 kind: auto

@@ -19,7 +19,9 @@ _NOT_PER_TOKEN = ("lora_embedding", "prompt_encoder", "vblora_")
 
 
 class FlopCount:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, per_image: int = 0) -> None:
+        """`model` is the language model alone. `per_image` is what it costs to embed an image for it."""
+        self._per_image = per_image
         transformer, head = find_transformer(model), find_head(model)
         config = transformer.config.get_text_config() if transformer is not None else None
         in_head = set(head.modules()) if head is not None else set()
@@ -39,7 +41,8 @@ class FlopCount:
 
     def model(self, work: Workload) -> int:
         """What the step needs, however it is computed. A learned prompt is needed once."""
-        return round(self._training(work.lengths, work.prompts_needed) + self._head_per_row * work.trained_tokens)
+        text = self._training(work.lengths, work.prompts_needed) + self._head_per_row * work.trained_tokens
+        return round(text) + self._per_image * work.images
 
     def hardware(self, work: Workload) -> int:
         """That, with padding, untrained rows of the head, repeats of the prompt, and what is recomputed."""
@@ -48,7 +51,7 @@ class FlopCount:
         flops = self._training(lengths, prompts) + self._head_per_row * (work.head_rows or work.trained_tokens)
         tokens = sum(lengths) + prompts * self._prompt.embedded
         again = 2 * self._weights_again * tokens + self._attention_again * self._attention_forward(lengths, prompts)
-        return round(flops + again)
+        return round(flops + again) + self._per_image * work.images
 
     def in_fp8(self, work: Workload) -> int:
         """The part of `model` that is products in fp8."""

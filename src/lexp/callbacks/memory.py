@@ -6,13 +6,14 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils._pytree import tree_leaves
 
 from lexp.callbacks.monitor import Monitor, TimedStep, over_ranks
+from lexp.devices.backend import Usage, backend_of
 from lexp.devices.live_tensors import LiveTensors
-from lexp.devices.memory import ResidentMemory, counts_live_tensors, reserved_bytes
+from lexp.devices.memory import ResidentMemory, held_memory
 from lexp.devices.shards import shard_of
 
 
 class MemoryMonitor(Monitor):
-    """Logs what the allocator holds after each step, and the peak of live tensors, on the worst rank.
+    """Logs live tensors after each step, their peak, what the allocator holds and the total, on the worst rank.
 
     On a CPU, held memory is resident memory above its level when this object was made, so make it before
     loading the model. Live tensors are followed through the first, untimed step there. A module with a
@@ -21,7 +22,9 @@ class MemoryMonitor(Monitor):
 
     def __init__(self) -> None:
         self.resident = ResidentMemory()
-        self._device = torch.device("cpu")
+        self._backend = backend_of("cpu")
+        self._counts_live = False
+        self._total = self._own_in_use = 0
         self._samples: list[int] = []
         self._reserved_max = 0
         self._live_peak = 0
@@ -30,15 +33,16 @@ class MemoryMonitor(Monitor):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._device = trainer.strategy.root_device
+        self._backend = backend_of(trainer.strategy.root_device)
+        self._counts_live, self._total = self._backend.live() is not None, self._backend.total_bytes()
         # A checkpoint holds the worst rank's peak, and not each one's.
-        if not counts_live_tensors(self._device) and (trainer.world_size > 1 or not self._live_peak):
+        if not self._counts_live and (trainer.world_size > 1 or not self._live_peak):
             self._first_step = _FirstStep(trainer, pl_module)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if counts_live_tensors(self._device):
+        if self._counts_live:
             self._read_reserved()  # The reset forgets this peak too, which covers loading and evaluation.
-            torch.get_device_module(self._device).reset_peak_memory_stats(self._device)
+            self._backend.reset_peaks()
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
@@ -46,16 +50,20 @@ class MemoryMonitor(Monitor):
             self._first_step.begin_update()
 
     def count_batch(self, pl_module: LightningModule, batch: Any) -> None:
-        if counts_live_tensors(self._device):
-            peak = torch.get_device_module(self._device).max_memory_allocated(self._device)
-            self._own_peak = max(self._own_peak, peak)
+        if (live := self._backend.live()) is not None:
+            self._own_in_use, self._own_peak = live.now, max(self._own_peak, live.peak)
 
-    def measure(self, trainer: Trainer, step: TimedStep) -> dict[str, float]:
+    def measure(self, trainer: Trainer, step: TimedStep) -> dict[str, float | None]:
         self._end_first_step(trainer)
-        figures = [self._read_reserved(), self._reserved_max, max(self._live_peak, self._own_peak)]
-        reserved, self._reserved_max, self._live_peak = over_ranks(trainer, figures, "max")
+        figures = [self._read_reserved(), self._reserved_max, max(self._live_peak, self._own_peak), self._own_in_use]
+        reserved, self._reserved_max, self._live_peak, in_use = over_ranks(trainer, figures, "max")
         self._samples.append(reserved)
-        return {"memory_reserved_bytes": reserved, "memory_peak_bytes": self._live_peak}
+        return {
+            "memory_in_use_bytes": in_use or None,
+            "memory_peak_bytes": self._live_peak,
+            "memory_reserved_bytes": reserved,
+            "memory_total_bytes": self._total,
+        }
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end_first_step(trainer)
@@ -68,13 +76,15 @@ class MemoryMonitor(Monitor):
 
     def summary(self) -> dict[str, float | None]:
         if not self._samples:
-            return dict.fromkeys(f"memory_{n}_bytes" for n in ("peak", "reserved_max", "reserved_avg", "reserved_p99"))
+            kinds = "peak", "reserved_max", "reserved_avg", "reserved_p99", "total"
+            return dict.fromkeys(f"memory_{kind}_bytes" for kind in kinds)
         self._read_reserved()
         return {
             "memory_peak_bytes": self._live_peak,
             "memory_reserved_max_bytes": self._reserved_max,
             "memory_reserved_avg_bytes": round(float(np.mean(self._samples))),
             "memory_reserved_p99_bytes": round(float(np.percentile(self._samples, 99))),
+            "memory_total_bytes": self._total,
         }
 
     def of_this_rank(self) -> dict[str, int]:
@@ -82,21 +92,27 @@ class MemoryMonitor(Monitor):
         return {"memory_peak_bytes": self._own_peak, "memory_reserved_max_bytes": self._own_reserved}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"samples": list(self._samples), "reserved_max": self._reserved_max, "live_peak": self._live_peak}
+        return {
+            "samples": list(self._samples),
+            "reserved_max": self._reserved_max,
+            "live_peak": self._live_peak,
+            "in_use": self._own_in_use,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._samples = list(state_dict["samples"])
         self._reserved_max, self._live_peak = state_dict["reserved_max"], state_dict["live_peak"]
+        self._own_in_use = state_dict.get("in_use", 0)
 
     def _read_reserved(self) -> int:
-        now, peak = reserved_bytes(self._device, self.resident)
+        now, peak = held_memory(self._backend, self.resident)
         self._reserved_max = max(self._reserved_max, peak)
         self._own_reserved = max(self._own_reserved, peak)
         return now
 
     def _end_first_step(self, trainer: Trainer) -> None:
         if self._first_step is not None:
-            self._own_peak = self._first_step.finish(trainer)
+            self._own_in_use, self._own_peak = self._first_step.finish(trainer)
             self._first_step = None
 
 
@@ -121,10 +137,11 @@ class _FirstStep:
             self._update = LiveTensors(self._device)
             self._follow(self._update)
 
-    def finish(self, trainer: Trainer) -> int:
+    def finish(self, trainer: Trainer) -> Usage:
         self.stop()
         new_state = optimizer_bytes(trainer) - self._state_before
-        return max(self._passes.peak + new_state, self._update.peak if self._update else 0)
+        peak = max(self._passes.peak + new_state, self._update.peak if self._update else 0)
+        return Usage((self._update or self._passes).now, peak)
 
     def stop(self) -> None:
         if self._following is not None:

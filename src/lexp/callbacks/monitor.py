@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch._dynamo.utils import counters
 
+from lexp.devices.backend import backend_of
 from lexp.results.metrics import STEP_PREFIX
 
 
@@ -67,8 +68,7 @@ class _Clock:
         self._since = None
 
     def _now(self) -> float:
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).synchronize()
+        backend_of(self._device).synchronize()
         return time.perf_counter()
 
 
@@ -135,7 +135,7 @@ class Monitor(Callback):
 def log_figures(trainer: Trainer, figures: Mapping[str, float | None], prefix: str = "") -> None:
     """Straight to the loggers, since `self.log` keeps only every `log_every_n_steps`-th value, in fp32."""
     measured = {prefix + name: value for name, value in figures.items() if value is not None}
-    for logger in trainer.loggers:
+    for logger in trainer.loggers if measured else ():
         logger.log_metrics(measured, step=trainer.global_step)
 
 

@@ -8,7 +8,7 @@ from lexp.callbacks.workload import workload_of
 
 
 class ThroughputMonitor(Monitor):
-    """Logs step time, and real tokens and examples per second over all devices.
+    """Logs step time, and real tokens, examples and images per second over all devices.
 
     The summary leaves out the first step, and any that compiles.
     """
@@ -16,20 +16,23 @@ class ThroughputMonitor(Monitor):
     def __init__(self) -> None:
         self._step: Counter[str] = Counter()
         self._devices = 1
-        self._totals = dict.fromkeys(("steps", "tokens", "samples", "seconds", "seconds_with_warmup"), 0.0)
+        self._totals = dict.fromkeys(("steps", "tokens", "samples", "images", "seconds", "seconds_with_warmup"), 0.0)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._devices = trainer.world_size
 
     def count_batch(self, pl_module: LightningModule, batch: Any) -> None:
-        lengths = workload_of(pl_module, batch).lengths
-        self._step.update(tokens=sum(lengths), samples=len(lengths))
+        work = workload_of(pl_module, batch)
+        self._step.update(tokens=sum(work.lengths), samples=len(work.lengths), images=work.images)
 
-    def measure(self, trainer: Trainer, step: TimedStep) -> dict[str, float]:
-        tokens, samples = over_ranks(trainer, [self._step.pop("tokens"), self._step.pop("samples")], "sum")
+    def measure(self, trainer: Trainer, step: TimedStep) -> dict[str, float | None]:
+        tokens, samples, images = over_ranks(
+            trainer, [self._step.pop(n) for n in ("tokens", "samples", "images")], "sum"
+        )
         self._totals["seconds_with_warmup"] += step.seconds
         if not step.warmup:
-            for name, amount in (("steps", 1), ("tokens", tokens), ("samples", samples), ("seconds", step.seconds)):
+            amounts = {"steps": 1, "tokens": tokens, "samples": samples, "images": images, "seconds": step.seconds}
+            for name, amount in amounts.items():
                 self._totals[name] += amount
         return {
             "tokens": tokens,
@@ -38,6 +41,7 @@ class ThroughputMonitor(Monitor):
             "tokens_per_sec": tokens / step.seconds,
             "tokens_per_sec_per_device": tokens / step.seconds / self._devices,
             "samples_per_sec": samples / step.seconds,
+            "images_per_sec": images / step.seconds or None,
             "warmup": int(step.warmup),
         }
 
@@ -47,6 +51,7 @@ class ThroughputMonitor(Monitor):
             "tokens_per_sec": totals["tokens"] / seconds if seconds else None,
             "tokens_per_sec_per_device": totals["tokens"] / seconds / self._devices if seconds else None,
             "samples_per_sec": totals["samples"] / seconds if seconds else None,
+            "images_per_sec": totals["images"] / seconds if totals["images"] else None,
             "step_time_sec": seconds / totals["steps"] if seconds else None,
             "train_time_sec": totals["seconds_with_warmup"] or None,
         }
@@ -55,4 +60,4 @@ class ThroughputMonitor(Monitor):
         return dict(self._totals)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._totals = dict(state_dict)
+        self._totals |= state_dict

@@ -24,6 +24,7 @@ class Workload:
     """How often a learned prompt is computed, if not once for each example."""
     prompts_needed: int = 1
     """0 on all replicas but one, since a step needs its learned prompt only once."""
+    images: int = 0
 
 
 def workload_of(module: Any, batch: Any) -> Workload:
@@ -54,4 +55,4 @@ def workload_of(module: Any, batch: Any) -> Workload:
         trained = int((labels[:, 1:] != IGNORED).sum())
     else:
         trained = sum(lengths) - len(lengths)
-    return Workload(lengths, trained, computed, head_rows=rows * width)
+    return Workload(lengths, trained, computed, head_rows=rows * width, images=len(fields.get("pixel_values", ())))

@@ -16,6 +16,7 @@ SUBCOMMANDS = {
     "report": "write one HTML page that compares results",
     "export": "write the comparison table as CSV or Markdown",
     "merge": "write a standalone model from a cell's adapter",
+    "caption": "describe images with a cell that was trained on them",
     "sync": "deliver to MLflow whatever results it lacks",
     "ui": "open MLflow's UI on this folder's runs",
 }

@@ -1,18 +1,14 @@
 """`lexp merge CELL OUT`: a standalone Hugging Face model from a cell's adapter."""
 
 import argparse
-import json
 import shutil
 from pathlib import Path
 
-from lexp.models.fetch import fetch_model
+from lexp.cli.trained import base_of, finished_cell
 from lexp.models.imports import saving
 from lexp.results import atomic
-from lexp.results.folder import CellFolder
-from lexp.results.record import Result
 from lexp.spec import keys
 from lexp.spec.errors import InputError
-from lexp.spec.inputs import ModelFiles
 from lexp.spec.schema import Spec
 
 _ADAPTER_FILES = ("adapter_*", "README.md")
@@ -20,7 +16,7 @@ _ADAPTER_FILES = ("adapter_*", "README.md")
 
 def main(arguments: list[str]) -> int:
     options = _parser().parse_args(arguments)
-    cell, result = _finished_cell(options.cell)
+    cell, result = finished_cell(options.cell)
     spec, out = keys.validate(result.spec), options.out.absolute()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{options.out} exists and is not an empty folder. Name a new one.")
@@ -31,9 +27,9 @@ def main(arguments: list[str]) -> int:
         print(f"This cell trained the whole model, so there is nothing to merge. Copied it to {options.out}.")
         return 0
 
-    base = _base(cell, spec, result)
+    base = base_of(cell, spec, result)
     from lexp.models.quiet import quiet_libraries
-    from lexp.train.merge import merge_cell
+    from lexp.train.reload import merge_cell
 
     with quiet_libraries():
         merged = merge_cell(cell, spec, base, dequantize=options.base == "dequantized")
@@ -60,31 +56,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--no-eval", dest="evaluate", action="store_false", help="do not measure the held-out loss")
     return parser
-
-
-def _finished_cell(path: Path) -> tuple[CellFolder, Result]:
-    cell = CellFolder(path.parent if path.name in ("weights", "result.json") else path)
-    result = cell.result()
-    if result is None:
-        raise InputError(f"{path} is not a finished cell: it has no result.json. Name a folder under multirun/.")
-    if result.status != "ok":
-        raise InputError(f"{path} ended as {result.status}, so it has no trained weights.")
-    if not cell.weights.is_dir():
-        raise InputError(f"{path} has no weights folder. Run it again with save_weights=true.")
-    return cell, result
-
-
-def _base(cell: CellFolder, spec: Spec, result: Result) -> ModelFiles:
-    """The very weights that the adapter was trained on."""
-    revision = result.environment.get("model_revision")
-    where = {"revision": revision}
-    if ModelFiles(revision=revision).is_local:
-        named = json.loads((cell.weights / "adapter_config.json").read_bytes())["base_model_name_or_path"]
-        where = {"id": named if spec.model.pretrained and Path(named).exists() else spec.model.id}
-    files = fetch_model(spec.model.model_copy(update=where), any(cell.weights.glob("tokenizer*")))
-    if files.revision != revision:
-        raise InputError(f"The base model in {files.folder} has changed since this cell was trained.")
-    return files
 
 
 def _what_was_merged(spec: Spec, base: str) -> str:

@@ -15,12 +15,13 @@ from rich.text import Text
 
 from lexp.cli.compose import composing
 from lexp.data.corpus import Corpus, load_corpus
-from lexp.data.sources import find_data, glance_at
+from lexp.data.sources import data_of
 from lexp.data.store import Tokens
-from lexp.models.fetch import fetch_model
+from lexp.models.fetch import fetch_encoder, fetch_model
 from lexp.spec.errors import InputError
 from lexp.spec.inputs import Inputs
 from lexp.spec.schema import Spec
+from lexp.vision.tokens import IMAGE_TOKEN
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _PLACES_NAMED = 20
@@ -59,13 +60,13 @@ def main(arguments: list[str]) -> int:
 
 
 def _load(spec: Spec) -> tuple[Corpus, Any]:
-    data = find_data(spec.data, with_test=spec.generates)
-    glance_at(data, spec)
+    data = data_of(spec)
     files = fetch_model(spec.model.model_copy(update={"pretrained": False}), data.has_text)  # No weights are needed.
     from lexp.models.tokenizer import load_tokenizer
 
     tokenizer = cache(partial(load_tokenizer, spec.model, files))
-    return load_corpus(spec, Inputs(model=files, **dict(data)), tokenizer), tokenizer() if files.has_tokenizer else None
+    inputs = Inputs(model=files, encoder=fetch_encoder(spec.vision, with_weights=False), **dict(data))
+    return load_corpus(spec, inputs, tokenizer), tokenizer() if files.has_tokenizer else None
 
 
 def _shown(example: Tokens, tokenizer: Any) -> Text:
@@ -82,7 +83,13 @@ def _shown(example: Tokens, tokenizer: Any) -> Text:
 def _decoded(ids: list[int], tokenizer: Any) -> str:
     if tokenizer is None:
         return " ".join(map(str, ids))
-    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)).rstrip("\ufffd")
+    runs = groupby(ids, key=lambda token: token == IMAGE_TOKEN)
+    return "".join(
+        f"<image: {len(list(run))} tokens>"
+        if is_image
+        else tokenizer.decode(list(run), clean_up_tokenization_spaces=False)
+        for is_image, run in runs
+    ).rstrip("\ufffd")
 
 
 def _lengths(corpus: Corpus) -> Table:

@@ -121,14 +121,18 @@ class Steps:
         return [[share[..., at : at + batch] for at in range(0, share.shape[-1], batch)] for share in shares]
 
     def _load(self, group: NDArray[np.intp]) -> MicroBatch:
-        return MicroBatch.of([self._split[position] for position in group])
+        return MicroBatch.of([self._split[position] for position in group], self._split.pixels(group))
 
 
 class HeldOutBatches:
     """A replica's examples: every so many, and none twice. All replicas have as many batches."""
 
-    def __init__(self, split: Split, batch: int, seat: Seat = ALONE) -> None:
+    def __init__(self, split: Split, batch: int, seat: Seat = ALONE, wrong_images: bool = False) -> None:
         self._split, self._batch, self._seat = split, batch, seat
+        self._shown = np.arange(len(split))
+        if wrong_images:  # Each takes the next one's in a random ring, so none keeps its own.
+            ring = np.random.RandomState(0).permutation(len(split))
+            self._shown[ring] = np.roll(ring, 1)
 
     def __len__(self) -> int:
         return math.ceil(len(self._split) / (self._batch * self._seat.replicas))
@@ -136,5 +140,6 @@ class HeldOutBatches:
     def __iter__(self) -> Iterator[MicroBatch]:
         positions = range(self._seat.replica, len(self._split), self._seat.replicas)
         for start in range(0, len(self) * self._batch, self._batch):
-            examples = [self._split[position] for position in positions[start : start + self._batch]]
-            yield MicroBatch.of(examples) if examples else MicroBatch.filler()
+            own = list(positions[start : start + self._batch])
+            examples = [self._split[position] for position in own]
+            yield MicroBatch.of(examples, self._split.pixels(self._shown[own])) if examples else MicroBatch.filler()

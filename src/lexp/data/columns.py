@@ -20,6 +20,8 @@ _NAMES = {
         "tgt assistant bot a",
     ],
     "text": ["text", "content document"],
+    "image": ["image", "filename", "imagepath imagefile imagefilename img", "filepath path file"],
+    "caption": ["caption", "text", "description"],
 }
 _OPTIONAL = {"messages": ("system", "tools"), "alpaca": ("input", "context", "system", "history")}
 
@@ -42,10 +44,38 @@ class Form:
         wanted = {*map(plain_name, (*self.columns.values(), *also_used)), *_OPTIONAL.get(self.kind, ())}
         used, unused = ([name for name in names if (plain_name(name) in wanted) == keep] for keep in (True, False))
         kind = {"messages": "chat", "alpaca": "Alpaca as chat", "pair": "prompt and completion", "text": "text"}
-        return f"{kind[self.kind]} from {_listed(used)}" + (f" (unused: {_listed(unused)})" if unused else "")
+        held = ("images with " if "image" in self.columns else "") + kind[self.kind]
+        return f"{held} from {_listed(used)}" + (f" (unused: {_listed(unused)})" if unused else "")
 
 
-def recognise(names: Sequence[str], data: DataSpec) -> Form:
+def recognise(names: Sequence[str], data: DataSpec, with_images: bool = False) -> Form:
+    if not with_images:
+        return _recognise_text(names, data)
+    image = _named("image", data.image, names) if data.image else _usual("image", names)
+    if not image:
+        raise RowError(f"none of the columns {_listed(names)} is recognised as the image. Name it with data.image")
+    form = _recognise_caption([name for name in names if name != image], data)
+    return Form(form.kind, form.columns | {"image": image})
+
+
+def image_columns(names: Sequence[str]) -> list[str]:
+    return _candidates("image", names)
+
+
+def _recognise_caption(names: Sequence[str], data: DataSpec) -> Form:
+    """An image is a prompt in itself. A column such as `source` is no reason to look for another."""
+    if data.text or data.messages or (not data.completion and _candidates("messages", names)):
+        return _recognise_text(names, data)
+    answer = _named("completion", data.completion, names) if data.completion else _usual("caption", names)
+    asks = data.prompt or data.template or any(plain_name(name) in _NAMES["prompt"][0].split() for name in names)
+    if answer and not asks:
+        return Form("text", {"text": answer})
+    if answer and not _candidates("completion", names):
+        data = data.model_copy(update={"completion": answer})
+    return _recognise_text(names, data)
+
+
+def _recognise_text(names: Sequence[str], data: DataSpec) -> Form:
     if data.messages:
         return Form("messages", {"messages": _named("messages", data.messages, names)})
     if data.text:
@@ -69,10 +99,10 @@ def recognise(names: Sequence[str], data: DataSpec) -> Form:
     raise RowError(f"the columns {_listed(names)} are not recognised. Name them with {missing}")
 
 
-def is_header(names: Sequence[str], data: DataSpec) -> bool:
+def is_header(names: Sequence[str], data: DataSpec, with_images: bool = False) -> bool:
     """Whether these are column names, if perhaps ambiguous ones."""
     try:
-        recognise(names, data)
+        recognise(names, data, with_images)
     except RowError as problem:
         return isinstance(problem, _AmbiguousError)
     return True

@@ -4,18 +4,22 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lexp.data import synthetic
+from lexp.data.images import ImageStore
 from lexp.data.store import Tokens, TokenStore
 from lexp.data.tokenise import tokenised
 from lexp.spec.errors import InputError
-from lexp.spec.groups import DataSpec
+from lexp.spec.groups import DataSpec, VisionSpec
 from lexp.spec.inputs import DataFile, Inputs
 from lexp.spec.schema import Spec
+
+if TYPE_CHECKING:
+    from lexp.vision.encoder import Encoder
 
 _MOST_HELD_OUT_BY_DEFAULT = 200
 _PLACES_NAMED = 3
@@ -34,9 +38,11 @@ class Split:
         rows: Positions,
         size: int | None = None,
         max_characters: int | None = None,
+        images: ImageStore | None = None,
     ) -> None:
         """The first `size` of `rows`, not counting those that are empty or longer than `max_characters`."""
         self.name, self.store, self.files, self._max_characters = name, store, files, max_characters
+        self.images = images
         row, fits = store.index["row"], store.index["characters"] <= (max_characters or np.inf)
         chosen = np.flatnonzero(np.isin(row, rows))
         counted = np.unique(row[chosen[fits[chosen] & (store.index["uncut_trained"][chosen] > 0)]])
@@ -51,6 +57,9 @@ class Split:
 
     def __getitem__(self, position: int) -> Tokens:
         return self.store[int(self.usable[position])]
+
+    def pixels(self, positions: Sequence[int] | Positions) -> NDArray[np.uint8] | None:
+        return self.images.pixels(self.store.index["row"][self.usable[list(positions)]]) if self.images else None
 
     def column(self, name: str) -> NDArray[Any]:
         """A field of the store's index for each usable example."""
@@ -93,6 +102,7 @@ class Corpus:
     unrelated: Split | None
     seq_len: int
     source_notes: list[str]
+    encoder: "Encoder | None" = None
 
     @property
     def splits(self) -> list[Split]:
@@ -107,7 +117,7 @@ class Corpus:
         return (
             f"{len(self.train):,} training examples ({int(self.train.column('length').sum()):,} tokens), "
             f"{len(self.held_out):,} held out; {'; '.join(list(forms)[:_PLACES_NAMED])}"
-        )
+        ) + (f"; an image is {self.encoder.tokens:,} tokens" if self.encoder else "")
 
     def warnings(self, named: int = _PLACES_NAMED) -> list[str]:
         found = list(self.source_notes)
@@ -132,18 +142,19 @@ class Corpus:
 
 
 def load_corpus(spec: Spec, inputs: Inputs, load_tokenizer: Callable[[], Any]) -> Corpus:
-    data, tokenizer = spec.data, cache(load_tokenizer)
+    data, tokenizer, encoder = spec.data, cache(load_tokenizer), _encoder(spec, inputs)
 
-    def stored(files: list[DataFile], read_as: Spec, held_out: bool) -> TokenStore:
+    def stored(files: list[DataFile], read_as: Spec, held_out: bool) -> tuple[TokenStore, ImageStore | None]:
         if files == [synthetic.SOURCE]:
-            return synthetic.Synthetic(spec, inputs.model, held_out=held_out)
-        return tokenised(files, read_as, inputs.model, tokenizer)
+            return synthetic.Synthetic(spec, inputs.model, held_out=held_out), None
+        images = ImageStore(files, spec, encoder) if encoder and read_as.vision.is_on else None
+        return tokenised(files, read_as, inputs.model, tokenizer, images), images
 
     def of_own_files(name: str, files: list[DataFile], size: int | None, read_as: Spec = spec) -> Split:
-        other = stored(files, read_as, held_out=True)
-        return Split(name, other, files, _rows(other), size)
+        other, images = stored(files, read_as, held_out=True)
+        return Split(name, other, files, _rows(other), size, images=images)
 
-    store = stored(inputs.train, spec, held_out=False)
+    store, images = stored(inputs.train, spec, held_out=False)
     rows = _rows(store)
     if inputs.held_out:
         held_out = of_own_files("held-out", inputs.held_out, data.eval_size)
@@ -158,21 +169,29 @@ def load_corpus(spec: Spec, inputs: Inputs, load_tokenizer: Callable[[], Any]) -
         # RandomState's sequence is frozen, so the split outlives NumPy upgrades.
         drawn = np.random.RandomState(data.split_seed).permutation(len(rows))
         usable = np.isin(drawn, store.index["row"][store.index["uncut_trained"] > 0])
-        held_out = Split("held-out", store, inputs.train, drawn[usable][:size])
+        held_out = Split("held-out", store, inputs.train, drawn[usable][:size], images=images)
         rows = np.delete(rows, drawn[usable][:size])
 
-    train = Split("training", store, inputs.train, rows, data.train_size, data.max_characters)
+    train = Split("training", store, inputs.train, rows, data.train_size, data.max_characters, images)
     test = of_own_files("test", inputs.test, data.test_size) if inputs.test else None
     # The training data's columns and template say nothing about this text.
-    plainly = spec.model_copy(update={"data": DataSpec(path="", train_on_prompt=True)})
+    plainly = spec.model_copy(update={"data": DataSpec(path="", train_on_prompt=True), "vision": VisionSpec()})
     unrelated = of_own_files("unrelated", inputs.unrelated, data.forgetting_size, plainly) if inputs.unrelated else None
-    corpus = Corpus(train, held_out, test, unrelated, spec.seq_len, inputs.notes)
+    corpus = Corpus(train, held_out, test, unrelated, spec.seq_len, inputs.notes, encoder)
     for split in corpus.splits:
         if not len(split):
             reasons = " ".join(split.losses(spec.seq_len, _PLACES_NAMED))
             remedy = " Raise seq_len." if "seq_len" in reasons else ""
             raise InputError(f"No {split.name} row has a token to train. {reasons}{remedy}".strip())
     return corpus
+
+
+def _encoder(spec: Spec, inputs: Inputs) -> "Encoder | None":
+    if not spec.vision.is_on:
+        return None
+    from lexp.vision.encoder import Encoder
+
+    return Encoder(spec.vision, inputs.encoder.folder if inputs.encoder else None)
 
 
 def _rows(store: TokenStore) -> Positions:

@@ -1,6 +1,7 @@
-"""The three kinds of example, whatever file they came from."""
+"""The kinds of example, whatever file they came from."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from lexp.data.formats.row import RowError
@@ -28,6 +29,13 @@ class Turn(NamedTuple):
 class Chat(NamedTuple):
     turns: list[Turn]
     tools: list[Any]
+
+
+class Pictured(NamedTuple):
+    """An image, as its file or that file's content, and what is said of it."""
+
+    image: Path | bytes
+    text: Pair | Chat
 
 
 Example = Text | Pair | Chat

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class MicroBatch:
     lengths: list[int]
     trained: list[int]
     """Each example's number of trained tokens."""
+    pixels: Tensor | None = None
+    """Each example's image, as bytes."""
 
     @classmethod
     def filler(cls) -> "MicroBatch":
@@ -35,7 +38,7 @@ class MicroBatch:
         return not any(self.trained)
 
     @classmethod
-    def of(cls, examples: Sequence["Tokens"]) -> "MicroBatch":
+    def of(cls, examples: Sequence["Tokens"], pixels: NDArray[np.uint8] | None = None) -> "MicroBatch":
         targets = [
             np.append(np.where(marks[1:], ids[1:].astype(np.int64), IGNORED), IGNORED) for ids, marks in examples
         ]
@@ -44,4 +47,5 @@ class MicroBatch:
             targets=torch.from_numpy(np.concatenate(targets)),
             lengths=[len(ids) for ids, _ in examples],
             trained=[int(marks[1:].sum()) for _, marks in examples],
+            pixels=None if pixels is None else torch.from_numpy(pixels),
         )

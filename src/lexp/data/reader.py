@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lexp.data.columns import Form, cell, is_header, recognise
-from lexp.data.examples import Chat, Example, Pair, Text, Turn, as_text
+from lexp.data.columns import Form, cell, image_columns, is_header, recognise
+from lexp.data.examples import Chat, Example, Pair, Pictured, Text, Turn, as_text
 from lexp.data.formats.passages import Passage
 from lexp.data.formats.read import read_rows
 from lexp.data.formats.row import Reading, RowError
+from lexp.data.image_column import image_in, looks_like_image
 from lexp.data.messages import as_list, read_turns, said
 from lexp.spec.errors import InputError
 from lexp.spec.groups import DataSpec
@@ -18,14 +19,16 @@ from lexp.spec.schema import Spec
 
 # A passage of this many characters to a token of seq_len seldom overflows.
 _CHARACTERS_PER_TOKEN = 3
+_NAME_AN_ENCODER = "set vision.id, such as to facebook/dinov2-small"
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
 
 
 def start_reading(path: Path, spec: Spec, is_only_file: bool = True) -> Reading:
-    return Reading(path, partial(is_header, data=spec.data), _CHARACTERS_PER_TOKEN * spec.seq_len, is_only_file)
+    names_columns = partial(is_header, data=spec.data, with_images=spec.vision.is_on)
+    return Reading(path, names_columns, _CHARACTERS_PER_TOKEN * spec.seq_len, is_only_file, spec.vision.is_on)
 
 
-def read_examples(reading: Reading, data: DataSpec) -> Iterator[tuple[int, Example]]:
+def read_examples(reading: Reading, data: DataSpec) -> Iterator[tuple[int, Example | Pictured]]:
     """Each with its line or row in the file."""
     form, number = None, 0
     for number, value in read_rows(reading):
@@ -37,9 +40,12 @@ def read_examples(reading: Reading, data: DataSpec) -> Iterator[tuple[int, Examp
                 continue
             row = _as_mapping(value)
             if form is None:
-                form = recognise(list(row), data)
+                form = _form_of(row, data, reading)
                 reading.form = form.describe(list(row), _PLACEHOLDER.findall(data.template or ""))
-            yield number, _example(row, form, data)
+            yield (
+                number,
+                _pictured(row, form, data, reading.path) if reading.takes_images else _example(row, form, data),
+            )
         except RowError as cause:
             raise reading.error(number if form else reading.header_line or number, cause) from None
     if not number and reading.is_only_file:
@@ -48,7 +54,26 @@ def read_examples(reading: Reading, data: DataSpec) -> Iterator[tuple[int, Examp
         reading.notes.append("holds no rows")
 
 
+def _form_of(row: Mapping[str, Any], data: DataSpec, reading: Reading) -> Form:
+    unseen = not reading.takes_images and any(looks_like_image(row[name]) for name in image_columns(list(row)))
+    try:
+        form = recognise(list(row), data, reading.takes_images)
+    except RowError as cause:
+        raise RowError(f"{cause}. Or to train on its images, {_NAME_AN_ENCODER}" if unseen else cause) from None
+    if unseen:
+        reading.notes.append(f"has images, which are left out; to train on them, {_NAME_AN_ENCODER}")
+    return form
+
+
+def _pictured(row: Mapping[str, Any], form: Form, data: DataSpec, file: Path) -> Pictured:
+    column, text = form.columns["image"], _example(row, form, data)
+    image = image_in(cell(row, column), column, file.absolute().parent)
+    return Pictured(image, Pair("", text.text) if isinstance(text, Text) else text)
+
+
 def _refuse_column_settings(data: DataSpec, reading: Reading) -> None:
+    if reading.takes_images:
+        raise InputError(f"{reading.path} is running text. A vision encoder needs a table of images and their text.")
     for key in ("prompt", "completion", "messages", "template"):
         if getattr(data, key):
             raise InputError(f"{reading.path} is running text with no columns, so data.{key} does not apply.")

@@ -3,17 +3,21 @@
 import glob
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
-from lexp.data import arithmetic, folders, synthetic
+from lexp.data import arithmetic, folders, shapes, synthetic
 from lexp.data.cache import cached
+from lexp.data.examples import Pictured
 from lexp.data.formats.read import SUFFIXES, format_suffix
 from lexp.data.formats.token_file import TOKEN_SUFFIXES
 from lexp.data.hub import fetch_split
+from lexp.data.image_column import IMAGE_SUFFIXES
 from lexp.data.reader import read_examples, start_reading
 from lexp.data.shards import are_tokens
-from lexp.spec.digest import file_digest
+from lexp.spec.digest import digest, file_digest, files_digest
 from lexp.spec.errors import InputError, suggestion
 from lexp.spec.groups import DataSpec
 from lexp.spec.inputs import DataFile, DataFiles
@@ -24,6 +28,22 @@ _MOST_GENERATED = 1_000_000
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FOR_TEXT = ("prompt", "completion", "text", "messages", "template", "train_on_prompt", "max_characters")
 _GLANCE_ROWS, _GLANCE_BELOW_BYTES = 2000, 64 * 2**20
+
+
+def data_of(spec: Spec) -> DataFiles:
+    """The files, checked as far as that is quick, and pinned together with the images that they name."""
+    files = find_data(spec.data, with_test=spec.generates)
+    _glance_at(files, spec)
+    for group in (files.train, files.held_out, files.test) if spec.vision.is_on else ():
+        group[:] = [_with_its_images(file, spec) for file in group]
+    return files
+
+
+def _with_its_images(file: DataFile, spec: Spec) -> DataFile:
+    examples = read_examples(start_reading(file.path, spec, is_only_file=False), spec.data)
+    named = [each.image for _, each in examples if isinstance(each, Pictured) and isinstance(each.image, Path)]
+    with _reading():
+        return DataFile(path=file.path, digest=digest([file.digest, files_digest(named)]))
 
 
 def find_data(data: DataSpec, with_test: bool = True) -> DataFiles:
@@ -72,10 +92,12 @@ def _other_split(which: str, data: DataSpec, notes: list[str]) -> list[Path]:
     return [fetch_split(f"{key}={where}", where, config or own_config, split, revision)]
 
 
-def glance_at(files: DataFiles, spec: Spec) -> None:
+def _glance_at(files: DataFiles, spec: Spec) -> None:
     """Most mistakes show in the first rows, and finding them there spares the wait for a download."""
     if spec.generates and (spec.data.pack or any(map(are_tokens, (files.train, files.held_out, files.test)))):
         raise InputError("Packed sequences and token files hold no questions to answer. Set scorer=none.")
+    if spec.vision.is_on and any(map(are_tokens, (files.train, files.held_out, files.test))):
+        raise InputError("Token files hold no images for the vision encoder. Give a table of images and their text.")
     for key in _FOR_TEXT if not files.has_text else ():
         if getattr(spec.data, key):
             raise InputError(f"This data is token ids already, so data.{key} does not apply.")
@@ -86,8 +108,14 @@ def glance_at(files: DataFiles, spec: Spec) -> None:
 
 
 def _pinned(paths: list[Path]) -> list[DataFile]:
-    try:
+    with _reading():
         return [DataFile(path=path.absolute(), digest=file_digest(path)) for path in paths]
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
@@ -126,11 +154,14 @@ def _find(key: str, where: str, notes: list[str]) -> list[Path]:
         return [path]
     if path.is_dir():
         files, others = folders.data_files(path)
+        images = {file for file in others if file.suffix.lower() in IMAGE_SUFFIXES}
+        if images and not files:
+            raise InputError(f"{key}={where} has images but no text. Add a metadata.csv of file_name and text.")
         if not files:
             raise InputError(
                 f"{key}={where} holds no data file: none ends in {', '.join(sorted(SUFFIXES | TOKEN_SUFFIXES))}."
             )
-        notes += _left_out(others, "as not data")
+        notes += _left_out([file for file in others if file not in images], "as not data")
         return files
     # Path.glob takes no absolute pattern.
     if matches := [file for name in glob.glob(str(path), recursive=True) if (file := Path(name)).is_file()]:  # noqa: PTH207
@@ -154,11 +185,15 @@ def _generate(data: DataSpec) -> tuple[list[Path], list[Path], list[Path]]:
     if sum(sizes.values()) > _MOST_GENERATED:
         raise InputError(f"data={data.name} has at most {_MOST_GENERATED:,} rows; lower data.train_size.")
 
+    draws = data.generator == "shapes"
+
     def write(folder: Path) -> None:
-        rows = arithmetic.problems(data.split_seed)
+        rows = shapes.pictures(data.split_seed, folder) if draws else arithmetic.problems(data.split_seed)
         for part, size in sizes.items():
             with (folder / f"{part}.jsonl").open("w", encoding="utf-8") as file:
                 file.writelines(json.dumps(row) + "\n" for row in islice(rows, size))
 
-    folder = cached("generated", [file_digest(Path(arithmetic.__file__)), data.split_seed, sizes], write)
+    folder = cached(
+        "generated", [file_digest(Path(str((shapes if draws else arithmetic).__file__))), data.split_seed, sizes], write
+    )
     return [folder / "train.jsonl"], [folder / "held_out.jsonl"], [folder / "test.jsonl"] * bool(sizes["test"])

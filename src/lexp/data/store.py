@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from lexp.vision.tokens import IMAGE_TOKEN
+
 Tokens = tuple[NDArray[Any], NDArray[np.bool_]]
 """An example's token ids, and for each whether it is trained."""
 
@@ -28,6 +30,8 @@ class Entry(NamedTuple):
     line: int
     characters: int
     tokens: Tokens
+    image: int | None = None
+    """A hash of its image."""
 
 
 class FileFacts(BaseModel):
@@ -74,16 +78,17 @@ class TokenStore:
             (folder / "trained.bin").open("wb") as trained_file,
         ):
             start = highest = 0
-            for *about, (ids, answers) in entries:
+            for *about, (ids, answers), image in entries:
                 end = answers.tobytes().rfind(1) + 1
                 answer = answers.tobytes().rfind(0, 0, end) + 1, end
-                marks = np.ones_like(answers) if train_on_prompt and end else answers.copy()
+                is_text = ids != IMAGE_TOKEN
+                marks = is_text.copy() if train_on_prompt and end else answers.copy()
                 marks[:1] = False  # Nothing comes before the first token to predict it from.
-                index_file.write(index_line(start, (ids, marks), seq_len, answer, about))
+                index_file.write(index_line(start, (ids, marks), seq_len, answer, about, image))
                 token_file.write(ids.astype("<u4").tobytes())
                 trained_file.write(marks.tobytes())
                 start += len(ids)
-                highest = max(highest, int(ids.max(initial=0)))
+                highest = max(highest, int(ids.max(initial=0, where=is_text)))
             # An empty file cannot be mapped.
             token_file.write(bytes(4))
             trained_file.write(bytes(1))
@@ -91,10 +96,14 @@ class TokenStore:
         (folder / "facts.json").write_text(facts.model_dump_json(), encoding="utf-8")
 
 
-def index_line(start: int, tokens: Tokens, seq_len: int, answer: tuple[int, int], origin: Sequence[int]) -> bytes:
+def index_line(
+    start: int, tokens: Tokens, seq_len: int, answer: tuple[int, int], origin: Sequence[int], image: int | None = None
+) -> bytes:
     """`origin` is the row, file, line and characters."""
     (ids, marks), length = tokens, min(len(tokens[0]), seq_len)
-    content = ids[:length].astype("<u4").tobytes() + marks[:length].tobytes()
+    # An image counts by its content and not by its number of tokens, so that encoders can be compared.
+    own = slice(length) if image is None else np.flatnonzero(ids[:length] != IMAGE_TOKEN)
+    content = ids[own].astype("<u4").tobytes() + marks[own].tobytes() + (b"" if image is None else image.to_bytes(8))
     fingerprint = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
     sizes = length, np.count_nonzero(marks[:length]), len(ids), np.count_nonzero(marks)
     return _PACKED.pack(start, *sizes, *answer, *origin, fingerprint)

@@ -8,15 +8,17 @@ from typing import Any
 
 from lexp.data.cache import cached
 from lexp.data.encode import Encoder, Rendered
-from lexp.data.examples import Chat, Text
+from lexp.data.examples import Chat, Pictured, Text
 from lexp.data.formats.read import format_suffix
 from lexp.data.formats.row import Reading, RowError
+from lexp.data.images import ImageStore
 from lexp.data.packing import packed
 from lexp.data.reader import read_examples, start_reading
 from lexp.data.shards import Shards, are_tokens
 from lexp.data.store import Entry, FileFacts, StoreFacts, Tokens, TokenStore
 from lexp.spec.inputs import DataFile, ModelFiles
 from lexp.spec.schema import Spec
+from lexp.vision.tokens import with_image
 
 # Raise this whenever the same file would give other tokens.
 _ENCODING_VERSION = 4
@@ -24,7 +26,13 @@ _SETTINGS = {"prompt", "completion", "text", "messages", "template", "train_on_p
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 500_000
 
 
-def tokenised(files: Sequence[DataFile], spec: Spec, model: ModelFiles, tokenizer: Callable[[], Any]) -> TokenStore:
+def tokenised(
+    files: Sequence[DataFile],
+    spec: Spec,
+    model: ModelFiles,
+    tokenizer: Callable[[], Any],
+    images: ImageStore | None = None,
+) -> TokenStore:
     """The tokenizer is loaded only if the cache lacks these files."""
     if are_tokens(files):
         return Shards(files, spec.seq_len, spec.data.token_type)
@@ -32,12 +40,15 @@ def tokenised(files: Sequence[DataFile], spec: Spec, model: ModelFiles, tokenize
     def build(folder: Path) -> None:
         facts = StoreFacts()
         entries = _entries(files, spec, Encoder(tokenizer()), facts)
+        if images is not None:
+            entries = _with_images(entries, images, tokenizer().bos_token_id)
         if spec.data.pack:
             entries = packed(entries, spec.seq_len, facts)
         TokenStore.write(folder, entries, spec.seq_len, spec.data.train_on_prompt, facts)
 
     contents = [(file.digest, format_suffix(file.path)) for file in files]
     settings = [spec.seq_len, spec.data.model_dump(include=_SETTINGS), *["packed"] * spec.data.pack]
+    settings += [images.tokens, spec.data.image] if images else []
     key = [_ENCODING_VERSION, version("transformers"), model.tokenizer, settings, contents]
     return TokenStore(cached("tokens", key, build))
 
@@ -55,11 +66,17 @@ def _entries(files: Sequence[DataFile], spec: Spec, encoder: Encoder, facts: Sto
     facts.notes = sorted(encoder.notes)
 
 
+def _with_images(entries: Iterator[Entry], images: ImageStore, bos: int | None) -> Iterator[Entry]:
+    for entry in entries:
+        yield entry._replace(tokens=with_image(entry.tokens, images.tokens, bos), image=images.content(entry.row))
+
+
 def _chunks(
     reading: Reading, spec: Spec, encoder: Encoder, facts: StoreFacts
 ) -> Iterator[list[tuple[int, bool, Rendered]]]:
     chunk, characters = [], 0
-    for line, example in read_examples(reading, spec.data):
+    for line, read in read_examples(reading, spec.data):
+        example = read.text if isinstance(read, Pictured) else read
         if not facts.has_chat and isinstance(example, Chat):
             facts.has_chat = True
         try:

@@ -11,7 +11,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 def worker_environment() -> dict[str, str]:
     """For a process that will train. Cached scraps between tensors keep freed ones from merging into usable space."""
-    if any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")):
+    if any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg", "/dev/accel")):
         return dict(os.environ)  # A GPU's tensors are not malloc's, and its launches want the caches.
     # The last setting of a name counts, so the user's own win.
     tunables = ":".join(filter(None, [_NO_SMALL_CACHES, os.environ.get("GLIBC_TUNABLES")]))

@@ -9,7 +9,13 @@ from collections.abc import Callable
 import psutil
 import torch
 
+from lexp.devices.backend import Backend, Usage, backend_of
+
 _WATCH_EVERY_SEC = 0.05
+_FAILED_ALLOCATIONS = (
+    *("out of memory", "can't allocate memory", "status_alloc_failed"),
+    *("out_of_device_memory", "pt_devmem allocation failed"),  # XPU's driver, and Gaudi.
+)
 
 
 class ResidentMemory:
@@ -33,35 +39,20 @@ class ResidentMemory:
         return self._highest_seen
 
 
-def counts_live_tensors(device: torch.device) -> bool:
-    """Whether torch keeps allocator statistics, peaks included, for this device."""
-    return hasattr(torch.get_device_module(device), "max_memory_allocated")
-
-
-def reserved_bytes(device: torch.device, resident: ResidentMemory) -> tuple[int, int]:
-    """What the allocator holds now, and the most that it is known to have held."""
-    if device.type == "cpu":
-        return resident.now(), resident.peak()
-    if device.type == "mps":
-        return (held := torch.mps.driver_allocated_memory()), held
-    module = torch.get_device_module(device)
-    return module.memory_reserved(device), module.max_memory_reserved(device)
+def held_memory(backend: Backend, resident: ResidentMemory) -> Usage:
+    return backend.held() or Usage(resident.now(), resident.peak())
 
 
 def limit_memory(device: torch.device, limit: int, resident: ResidentMemory, on_excess: Callable[[int], None]) -> None:
-    """A GPU's allocator raises at the limit. A CPU's has none, so a thread watches and calls `on_excess`."""
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)
-    elif device.type == "mps":
-        torch.mps.set_per_process_memory_fraction(min(2.0, limit / torch.mps.recommended_max_memory()))
-    else:
+    """A GPU's allocator raises at the limit. Where it cannot, a thread watches and calls `on_excess`."""
+    backend = backend_of(device)
 
-        def watch() -> None:
-            while (used := resident.peak()) <= limit:
-                time.sleep(_WATCH_EVERY_SEC)
-            on_excess(used)
+    def watch() -> None:
+        while (used := held_memory(backend, resident).peak) <= limit:
+            time.sleep(_WATCH_EVERY_SEC)
+        on_excess(used)
 
+    if not backend.cap(limit):
         threading.Thread(target=watch, name="memory limit", daemon=True).start()
 
 
@@ -71,7 +62,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
         text = str(error).lower()
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             return True
-        if any(sign in text for sign in ("out of memory", "can't allocate memory", "status_alloc_failed")):
+        if any(sign in text for sign in _FAILED_ALLOCATIONS):
             return True
         error = error.__cause__
     return False

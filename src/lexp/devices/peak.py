@@ -9,6 +9,7 @@ from urllib.parse import quote
 import torch
 from torch.nn.functional import linear
 
+from lexp.devices.backend import backend_of
 from lexp.devices.precision import DTYPES
 from lexp.spec.cards import card_file
 from lexp.spec.locations import cache_dir
@@ -25,13 +26,13 @@ def peak_tflops(device: torch.device, dtype: torch.dtype) -> float | None:
     """The vendor's figure for a known card, the measured one for a CPU, and otherwise None."""
     if device.type == "cpu":
         threads = torch.get_num_threads()
-        setup = f"{torch.cpu.get_capabilities().get('cpu_name')} {threads} {dtype} {torch.__version__}"
+        setup = f"{backend_of(device).name()} {threads} {dtype} {torch.__version__}"
         return steady_rate(setup, _measure_cpu(dtype, threads))
     return card_peaks(device).get(next((name for name, known in DTYPES.items() if known == dtype), ""))
 
 
 def card_peaks(device: torch.device) -> dict[str, float]:
-    card = card_file(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    card = card_file(backend_of(device).name()) if device.type != "cpu" else None
     return dict(card["peak_tflops"]) if card else {}
 
 

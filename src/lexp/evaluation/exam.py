@@ -12,10 +12,10 @@ import torch
 
 from lexp.data.corpus import Corpus, Split
 from lexp.devices.precision import Placement
-from lexp.evaluation.generate import generate, pads_safely
+from lexp.evaluation.generate import generate, pads_safely, room_for
 from lexp.evaluation.scorers import last_number, load_scorer, scorer_name
 from lexp.evaluation.team import SOLO, Team
-from lexp.models.structure import find_transformer, learned_prompt, position_limit
+from lexp.models.tokenizer import decode, special_tokens, stop_tokens
 from lexp.results.record import Prediction
 from lexp.spec.errors import InputError
 from lexp.spec.schema import Spec
@@ -34,18 +34,15 @@ class Question:
 class Exam:
     def __init__(self, spec: Spec, corpus: Corpus, tokenizer: Any) -> None:
         self._tokenizer, self._batch = tokenizer, spec.generation.batch
-        self._special = {
-            *tokenizer.all_special_ids,
-            *(n for n, t in tokenizer.added_tokens_decoder.items() if t.special),
-        }
-        splits = {"validation": corpus.held_out, "test": corpus.test}
+        self._special = special_tokens(tokenizer)
+        self._splits = splits = {"validation": corpus.held_out, "test": corpus.test}
         self.questions = {name: self._questions(split) for name, split in splits.items() if split is not None}
         every = [question for questions in self.questions.values() for question in questions]
         self.scorer = scorer_name(spec.scorer, [question.reference for question in every])
         self._score = load_scorer(self.scorer)
         longest = max(len(question.answer) for question in every)
         self.max_new_tokens = spec.generation.max_new_tokens or math.ceil(_ROOM_BEYOND_THE_LONGEST * longest)
-        self._stops = sorted({tokenizer.eos_token_id, *({question.answer[-1] for question in every} & self._special)})
+        self._stops = stop_tokens(tokenizer, [question.answer for question in every])
 
     def summary(self) -> str:
         counts = " and ".join(f"{len(questions):,} {name}" for name, questions in self.questions.items())
@@ -62,17 +59,19 @@ class Exam:
         self, model: Any, placement: Placement, name: str, on_batch: Callable[[int], None], team: Team = SOLO
     ) -> list[Prediction]:
         """`on_batch` is told how many questions are done."""
-        questions, most = self.questions[name], self.max_new_tokens
-        if limit := position_limit(find_transformer(model)):
-            most = max(1, min(most, limit - learned_prompt(model).length - max(len(q.prompt) for q in questions)))
+        questions = self.questions[name]
+        most = room_for(model, max(len(question.prompt) for question in questions), self.max_new_tokens)
         own: dict[int, str] = {}
         batches, seat = list(self._batches(questions, pads_safely(model))), team.seat
         for start in range(0, len(batches), seat.replicas):
             on_batch(sum(map(len, batches[:start])))
             batch = batches[start + seat.replica] if start + seat.replica < len(batches) else []
             prompts = [questions[n].prompt for n in batch] or [self._stops[:1]]  # A filler keeps the ranks in step.
+            pixels = self._pixels(name, batch)
             with torch.no_grad(), team.generating():
-                new = team.run(partial(generate, model, placement, prompts, self._stops, most, team.in_lockstep))
+                new = team.run(
+                    partial(generate, model, placement, prompts, self._stops, most, team.in_lockstep, pixels)
+                )
             own |= dict(zip(batch, map(self._decode, new), strict=False))
         answers = dict(ChainMap(*team.collect(own)))
         return [
@@ -85,6 +84,10 @@ class Exam:
             )
             for n, question in enumerate(questions)
         ]
+
+    def _pixels(self, name: str, batch: list[int]) -> torch.Tensor | None:
+        split = self._splits[name]
+        return torch.from_numpy(split.pixels(batch)) if batch and split and split.images else None
 
     def _batches(self, questions: list[Question], may_pad: bool) -> Iterator[list[int]]:
         """Longest first, so that there is little padding, and a lack of memory shows at once."""
@@ -104,7 +107,4 @@ class Exam:
         return questions
 
     def _decode(self, tokens: list[int]) -> str:
-        # A model's vocabulary may be padded beyond its tokenizer's.
-        known = len(self._tokenizer)
-        text: str = self._tokenizer.decode([n for n in tokens if n < known], clean_up_tokenization_spaces=False)
-        return text
+        return decode(self._tokenizer, tokens)

@@ -9,7 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from lexp.devices.precision import Placement
-from lexp.models.structure import find_transformer, learned_prompt
+from lexp.models.structure import find_transformer, learned_prompt, position_limit
+from lexp.vision.embedder import showing
 
 
 @torch.no_grad()
@@ -20,12 +21,14 @@ def generate(
     stops: Sequence[int],
     most: int,
     in_lockstep: bool = False,
+    pixels: torch.Tensor | None = None,
 ) -> list[list[int]]:
     """For one batch, each prompt's new tokens, up to and without its stop token."""
     config = GenerationConfig(max_new_tokens=most, eos_token_id=list(stops), pad_token_id=stops[0], use_cache=True)
     transformer: Any = find_transformer(model)
-    with placement.autocast(), _only(config, transformer):
-        inputs = _inputs(model, [torch.tensor(prompt, device=placement.device) for prompt in prompts])
+    padded = _left_padded([torch.tensor(prompt) for prompt in prompts])
+    with placement.autocast(), _only(config, transformer), showing(model, padded, pixels, placement.device) as ids:
+        inputs = _inputs(model, ids.to(placement.device), [len(prompt) for prompt in prompts])
         # PEFT's own handling of a learned prompt counts the padding as positions.
         generator = transformer if learned_prompt(model).length else model
         output = generator.generate(**inputs, generation_config=config, synced_gpus=in_lockstep)
@@ -33,27 +36,35 @@ def generate(
     return [tokens[: next((n for n, token in enumerate(tokens) if token in stops), None)] for tokens in new]
 
 
-def _inputs(model: Any, prompts: list[torch.Tensor]) -> dict[str, Any]:
-    def left_padded(rows: list[torch.Tensor]) -> torch.Tensor:
-        return pad_sequence(rows, batch_first=True, padding_side="left")
+def _left_padded(rows: list[torch.Tensor]) -> torch.Tensor:
+    return pad_sequence(rows, batch_first=True, padding_side="left")
 
+
+def _inputs(model: Any, ids: torch.Tensor, lengths: list[int]) -> dict[str, Any]:
     learned = learned_prompt(model)
-    mask = left_padded([tokens.new_ones(learned.embedded + len(tokens)) for tokens in prompts])
+    mask = _left_padded([ids.new_ones(learned.embedded + length) for length in lengths])
     if learned.embedded:
-        own, virtual = [model.word_embeddings(tokens) for tokens in prompts], model.get_prompt(1)[0]
+        own = [row[-length:] for row, length in zip(model.word_embeddings(ids), lengths, strict=True)]
+        virtual = model.get_prompt(1)[0]
         return {
-            "inputs_embeds": left_padded([torch.cat([virtual.to(e.dtype), e]) for e in own]),
+            "inputs_embeds": _left_padded([torch.cat([virtual.to(e.dtype), e]) for e in own]),
             "attention_mask": mask,
         }
     if not learned.length:
-        return {"input_ids": left_padded(prompts), "attention_mask": mask}
+        return {"input_ids": ids, "attention_mask": mask}
     # The prefix counts as tokens that are already in the cache.
-    cached = mask.new_ones(len(prompts), learned.length)
+    cached = mask.new_ones(len(ids), learned.length)
     return {
-        "input_ids": torch.cat([cached, left_padded(prompts)], dim=1),
+        "input_ids": torch.cat([cached, ids], dim=1),
         "attention_mask": torch.cat([cached, mask], dim=1),
-        "past_key_values": model.get_prompt(len(prompts)),
+        "past_key_values": model.get_prompt(len(ids)),
     }
+
+
+def room_for(model: Any, prompt_length: int, wanted: int) -> int:
+    """As many of the wanted new tokens as the model has positions for."""
+    limit = position_limit(find_transformer(model))
+    return max(1, min(wanted, limit - learned_prompt(model).length - prompt_length)) if limit else wanted
 
 
 def pads_safely(model: Any) -> bool:

@@ -7,8 +7,9 @@ from pathlib import Path
 from lexp.results.folder import CellFolder
 from lexp.spec.digest import digest, file_digest
 from lexp.spec.errors import InputError, one_line
-from lexp.spec.groups import ModelSpec
+from lexp.spec.groups import ModelSpec, VisionSpec
 from lexp.spec.inputs import ROUGH_TOKENIZER, Adapter, ModelFiles
+from lexp.vision.saved import ENCODER_FOLDER, PROJECTION_FILE, SETTINGS_FILE, saved_vision
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
@@ -44,6 +45,21 @@ def fetch_outline(model: ModelSpec, needs_tokenizer: bool = True) -> ModelFiles:
         return ModelFiles(tokenizer=ROUGH_TOKENIZER, config=model.architecture)
 
 
+def fetch_encoder(vision: VisionSpec, with_weights: bool, start: Path | None = None) -> ModelFiles | None:
+    """None for a random one. `start` holds a projection to go on with, which suits only the encoder it was made for."""
+    saved = saved_vision(start) if start else None
+    if start and saved and not vision.id and saved.vision.architecture == vision.architecture:
+        return _find(ModelSpec(id=str(start / ENCODER_FOLDER)))
+    try:
+        found = _find(ModelSpec(id=vision.id, revision=vision.revision, pretrained=with_weights)) if vision.id else None
+    except InputError as error:
+        raise InputError(str(error).replace("model.id", "vision.id")) from error
+    if saved and with_weights and (found is None or found.revision != saved.encoder_revision):
+        made_for = f"vision.id={saved.vision.id} at {saved.encoder_revision}" if saved.vision.id else "a random one"
+        raise InputError(f"The projection in {start} was trained with another encoder: {made_for}.")
+    return found
+
+
 def _content(files: list[Path]) -> str:
     return digest({file.name: file_digest(file) for file in files})[:16]
 
@@ -77,7 +93,7 @@ def _local(model: ModelSpec, folder: Path) -> ModelFiles:
     weights = [file for patterns in _WEIGHT_FORMATS for file in _matching(folder, patterns) if model.pretrained]
     if model.pretrained and not weights:
         raise InputError(f"model.id={model.id} holds no model.safetensors or pytorch_model.bin.")
-    files = _matching(folder, _patterns(model)) + weights
+    files = _matching(folder, _patterns(model)) + weights + _matching(folder, [PROJECTION_FILE] * model.pretrained)
     return ModelFiles(folder=folder, revision=f"local-{_content(files)}")
 
 
@@ -87,7 +103,7 @@ def fetch_adapter(where: str) -> Adapter:
     if not folder.exists():
         if where.startswith((".", "/", "~")) or where.count("/") != 1 or folder.parent.exists():
             raise InputError(f"model.adapter={where}: no such folder.")
-        folder = _snapshot("model.adapter", where, None, _ADAPTER)
+        folder = _snapshot("model.adapter", where, None, [*_ADAPTER, PROJECTION_FILE, SETTINGS_FILE])
     folder = next((found for found in (folder, CellFolder(folder).weights) if _matching(found, _ADAPTER)), folder)
     try:
         config = json.loads((folder / _ADAPTER[0]).read_bytes())
@@ -97,7 +113,9 @@ def fetch_adapter(where: str) -> Adapter:
         ) from None
     if len(files := _matching(folder, _ADAPTER)) < 2:
         raise InputError(f"model.adapter={where} has no {_ADAPTER[1]}.")
-    return Adapter(folder=folder.resolve(), digest=_content(files), config=config)
+    return Adapter(
+        folder=folder.resolve(), digest=_content(files + _matching(folder, [PROJECTION_FILE])), config=config
+    )
 
 
 def _snapshot(key: str, repo: str, revision: str | None, patterns: list[str]) -> Path:
@@ -121,7 +139,7 @@ def _snapshot(key: str, repo: str, revision: str | None, patterns: list[str]) ->
 
 def _download(model: ModelSpec, repo: str) -> ModelFiles:
     for weights in _WEIGHT_FORMATS if model.pretrained else [[]]:
-        folder = _snapshot("model.id", repo, model.revision, _patterns(model) + weights)
+        folder = _snapshot("model.id", repo, model.revision, _patterns(model) + weights + [PROJECTION_FILE])
         if (folder / "config.json").is_file() and (not weights or _matching(folder, weights)):
             return ModelFiles(folder=folder, revision=folder.name)
     raise InputError(f"model.id={repo} is not a Transformers model: it lacks config.json or weights.")

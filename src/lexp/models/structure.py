@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lexp.spec.errors import UnsupportedError
+from lexp.vision.embedder import embedder_of
 
 _PART_CLASSES = {"norm": "Norm$", "attention": "Attention$", "feed_forward": "MLP$|FeedForward$|Mo[eE](Block)?$"}
 
@@ -61,8 +62,10 @@ def count_parameters(module: nn.Module) -> dict[str, int]:
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The list of layers that holds most of the weights."""
-    lists = [module for module in (find_transformer(model) or model).modules() if isinstance(module, nn.ModuleList)]
+    """The list of layers that holds most of the language model's weights."""
+    transformer = find_transformer(model) or model
+    sees = set((embedder_of(transformer) or nn.Module()).modules())
+    lists = [module for module in transformer.modules() if isinstance(module, nn.ModuleList) and module not in sees]
     return list(max(lists, key=lambda layers: sum(map(logical_size, layers.parameters())), default=[]))
 
 

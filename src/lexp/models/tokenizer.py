@@ -27,6 +27,21 @@ def load_tokenizer(model: ModelSpec, files: ModelFiles) -> Any:
     return tokenizer
 
 
+def special_tokens(tokenizer: Any) -> set[int]:
+    return {*tokenizer.all_special_ids, *(n for n, token in tokenizer.added_tokens_decoder.items() if token.special)}
+
+
+def stop_tokens(tokenizer: Any, answers: list[list[int]]) -> list[int]:
+    """EOS, and whatever else ends these answers, such as a chat's end of turn."""
+    return sorted({tokenizer.eos_token_id, *({answer[-1] for answer in answers} & special_tokens(tokenizer))})
+
+
+def decode(tokenizer: Any, tokens: list[int]) -> str:
+    """A model's vocabulary may be padded beyond its tokenizer's, and an image's places are in neither."""
+    known = len(tokenizer)
+    return str(tokenizer.decode([n for n in tokens if n < known], clean_up_tokenization_spaces=False))
+
+
 def byte_tokenizer() -> Any:
     """One token for each UTF-8 byte, then EOS and padding."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lexp.devices.backend import backend_of
 from lexp.devices.pretend import kind_of
 
 IN_FLIGHT_BYTES = 256 * 2**20
@@ -47,7 +48,7 @@ class Link:
 class _StreamedLink(Link):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._backend: Any = torch.get_device_module(device)
+        self._backend = backend_of(device).module
         self._stream = self._backend.Stream(device)
         self._in_flight: deque[tuple[Tensor, Any]] = deque()
         self._bytes = 0

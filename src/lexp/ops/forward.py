@@ -16,6 +16,7 @@ from lexp.devices.precision import Placement
 from lexp.models.structure import LearnedPrompt, learned_prompt
 from lexp.ops.attention import Packing, attention_implementation
 from lexp.ops.head import ChunkedHead
+from lexp.vision.embedder import showing
 
 
 class Losses(NamedTuple):
@@ -50,9 +51,15 @@ class Forward:
 
     def losses(self, batch: MicroBatch) -> Losses:
         device = self.placement.device
-        with self.around() if torch.is_grad_enabled() else nullcontext(), self.placement.autocast():
-            run, targets = self._packed(batch) if self.packed_attention else self._padded(batch)
-            targets = pad(targets, (self.prompt.embedded, 0), value=IGNORED).flatten()
+        with (
+            self.around() if torch.is_grad_enabled() else nullcontext(),
+            self.placement.autocast(),
+            showing(self.model, self._laid_out(batch, batch.tokens), batch.pixels, device) as tokens,
+        ):
+            run = (self._packed if self.packed_attention else self._padded)(batch, tokens.to(device))
+            targets = pad(
+                self._laid_out(batch, batch.targets, IGNORED), (self.prompt.embedded, 0), value=IGNORED
+            ).flatten()
             # Found on the host, where it needs no wait for the device.
             trained = (targets != IGNORED).nonzero().squeeze(1).to(device)
             targets = targets.to(device)
@@ -68,29 +75,28 @@ class Forward:
         weight = getattr(self.model.config.get_text_config(), "router_aux_loss_coef", 0.0)
         return Losses(total, per_token, weight * routing if isinstance(routing, Tensor) else None)
 
-    def _packed(self, batch: MicroBatch) -> tuple[Callable[..., Any], Tensor]:
-        device, prompt = self.placement.device, self.prompt
+    def _laid_out(self, batch: MicroBatch, flat: Tensor, filler: int = 0) -> Tensor:
+        if self.packed_attention:
+            return flat[None]
+        return pad_sequence(list(flat.split(batch.lengths)), batch_first=True, padding_value=filler)
+
+    def _packed(self, batch: MicroBatch, tokens: Tensor) -> Callable[..., Any]:
+        device, prompt, model = self.placement.device, self.prompt, self.model
         own = [torch.arange(prompt.length, prompt.length + length) for length in batch.lengths]
-        tokens, model = batch.tokens[None].to(device), self.model
         inputs = {
             "position_ids": torch.cat([torch.arange(prompt.embedded), *own])[None].to(device),
             "packing": Packing.of(batch.lengths, device, prompt.length, self.fixed_shapes),
         }
         if not prompt.length:
-            return partial(model, input_ids=tokens, **inputs), batch.targets[None]
+            return partial(model, input_ids=tokens, **inputs)
         # Past PEFT's wrapper, which would drop the positions.
         if prompt.embedded:
             embedded = model.word_embeddings(tokens)
             inputs["inputs_embeds"] = torch.cat([model.get_prompt(1).to(embedded.dtype), embedded], dim=1)
         else:
             inputs |= {"input_ids": tokens, "past_key_values": model.get_prompt(1)}
-        return partial(model.get_base_model(), **inputs), batch.targets[None]
+        return partial(model.get_base_model(), **inputs)
 
-    def _padded(self, batch: MicroBatch) -> tuple[Callable[..., Any], Tensor]:
-        def rows(flat: Tensor, filler: int) -> Tensor:
-            return pad_sequence(list(flat.split(batch.lengths)), batch_first=True, padding_value=filler)
-
-        tokens, mask = (
-            rows(flat, 0).to(self.placement.device) for flat in (batch.tokens, torch.ones_like(batch.tokens))
-        )
-        return partial(self.model, input_ids=tokens, attention_mask=mask), rows(batch.targets, IGNORED)
+    def _padded(self, batch: MicroBatch, tokens: Tensor) -> Callable[..., Any]:
+        mask = self._laid_out(batch, torch.ones_like(batch.tokens)).to(self.placement.device)
+        return partial(self.model, input_ids=tokens, attention_mask=mask)

@@ -35,6 +35,10 @@ class Replicated(OnRanks):
             self._try_a_pass()
         self.clear_gradients()
 
+    def determine_ddp_device_ids(self) -> list[int] | None:
+        """Given any, Lightning opens a CUDA stream."""
+        return super().determine_ddp_device_ids() if self.root_device.type == "cuda" else None
+
     def after_update(self, optimizer: Optimizer) -> None:
         self.clear_gradients()
 

@@ -26,8 +26,6 @@ def join(seat: Seat, meeting: str, device: torch.device) -> None:
     else:
         host, _, port = meeting.rpartition(":")
         store = dist.TCPStore(host, int(port), seat.ranks, is_master=seat.leads, timeout=_PATIENCE)
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(device.index)
     backend = (
         "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     )

@@ -15,6 +15,7 @@ from lexp.models.structure import find_blocks, find_transformer, logical_size
 from lexp.ops.forward import Forward
 from lexp.ops.head import ChunkedHead, LogitRule
 from lexp.spec.seat import Seat
+from lexp.vision.embedder import embedder_of, take_embedder
 
 
 def blocks_per_stage(blocks: int, stages: int, head_in_blocks: float) -> list[int]:
@@ -37,6 +38,7 @@ class Stage:
         self.shares_logits = False
         transformer: Any = find_transformer(forward.model)
         self._transformer = transformer
+        self._sight = embedder_of(forward.model) if self.is_first else None
         self._blocks = find_blocks(forward.model)
         embeddings, head = transformer.get_input_embeddings(), transformer.get_output_embeddings()
         self.vocabulary, self.width = embeddings.weight.shape
@@ -48,6 +50,7 @@ class Stage:
     def weights(self) -> set[Tensor]:
         own = [self._blocks[index] for index in self._own]
         own += [self._transformer.get_input_embeddings()] if self.is_first else []
+        own += [self._sight] if self._sight else []
         own += [self._transformer.model.norm, self._transformer.lm_head] if self.is_last else []
         return {parameter for module in own for parameter in module.parameters()}
 
@@ -58,6 +61,7 @@ class Stage:
                 inner.layers[index] = _AbsentBlock(index)
         if not self.is_first:
             inner.embed_tokens = _Inlet(self)
+            take_embedder(forward.model)
         if not self.is_last:
             inner.norm, transformer.lm_head = _Outlet(self), _AbsentHead(self)
         transformer.lm_head.register_forward_hook(self._share_logits)

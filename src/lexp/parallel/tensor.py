@@ -21,6 +21,7 @@ from lexp.models.structure import find_blocks, find_transformer
 from lexp.ops.extend import Extension, extend
 from lexp.ops.forward import Forward
 from lexp.ops.head import ChunkedHead
+from lexp.vision.embedder import EMBEDDER
 
 _BY_OUTPUTS = re.compile(r"\.((q|k|v|gate|up)_proj(\.base_layer|\.lora_B\.\w+)?|embed_tokens|lm_head)\.(weight|bias)$")
 _BY_INPUTS = re.compile(r"\.(o|down)_proj(\.base_layer|\.lora_A\.\w+)?\.weight$")
@@ -39,6 +40,8 @@ def has_partial_gradient(name: str) -> bool:
 
 
 def _dimension(name: str) -> int | None:
+    if name.startswith(EMBEDDER):
+        return None
     return 0 if _BY_OUTPUTS.search(f".{name}") else 1 if _BY_INPUTS.search(name) else None
 
 

@@ -24,13 +24,16 @@ MEASURES = {
     "eval_loss_before": Measure("loss before", LOWER, _loss),
     "eval_loss": Measure("loss after", LOWER, _loss),
     "accuracy": Measure("accuracy", HIGHER, _share, "%", 100),
+    "eval_loss_shuffled": Measure("shuffled images", HIGHER, _loss),
     "forgetting": Measure("forgetting", LOWER, "{:+.4f}".format),
     "tokens_per_sec": Measure("tokens/s", HIGHER, show_figure),
     "tokens_per_sec_per_device": Measure("tokens/s /device", HIGHER, show_figure),
+    "images_per_sec": Measure("images/s", HIGHER, show_figure),
     "scaling_efficiency": Measure("scaling efficiency", HIGHER, _share, "%", 100),
     "memory_peak_bytes": Measure("peak memory", LOWER, show_bytes, "MiB", 2**-20),
     "model_tflops": Measure("TFLOPs", HIGHER, show_figure),
     "mfu": Measure("MFU", HIGHER, _share, "%", 100),
+    "energy_per_token_joules": Measure("joules /token", LOWER, show_figure),
     "trainable_params": Measure("trainable params", LOWER, show_count),
     "eval_accuracy": Measure("validation accuracy", HIGHER, _share, "%", 100),
     "train_loss": Measure("training loss", LOWER, _loss),
@@ -41,6 +44,8 @@ MEASURES = {
     "memory_reserved_max_bytes": Measure("most memory held", LOWER, show_bytes, "MiB", 2**-20),
     "memory_reserved_avg_bytes": Measure("mean memory held", LOWER, show_bytes, "MiB", 2**-20),
     "memory_reserved_p99_bytes": Measure("p99 memory held", LOWER, show_bytes, "MiB", 2**-20),
+    "nvml_memory_max_bytes": Measure("NVML's memory", LOWER, show_bytes, "MiB", 2**-20),
+    "power_watts": Measure("power", LOWER, show_figure, "W"),
     "file_size_bytes": Measure("file size", LOWER, show_bytes, "MiB", 2**-20),
     "total_params": Measure("total params", LOWER, show_count),
     "total_flops": Measure("total FLOPs", LOWER, "{:.3g}".format, "PFLOP", 1e-15),
@@ -48,7 +53,10 @@ MEASURES = {
     "total_time_sec": Measure("total time", LOWER, show_duration, "s"),
 }
 TABLE_METRICS = list(MEASURES)[: list(MEASURES).index("trainable_params") + 1]
-ONLY_IF_MEASURED = ("accuracy", "forgetting", "scaling_efficiency")
+ONLY_IF_MEASURED = (
+    *("accuracy", "eval_loss_shuffled", "forgetting"),
+    *("images_per_sec", "scaling_efficiency", "energy_per_token_joules"),
+)
 # The table would be too wide with an interval on every figure.
 _WITH_MARGIN = ("eval_loss", "forgetting", "tokens_per_sec")
 

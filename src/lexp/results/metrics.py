@@ -4,16 +4,20 @@ RATES = (
     "tokens_per_sec",
     "tokens_per_sec_per_device",
     "samples_per_sec",
+    "images_per_sec",
     "step_time_sec",
     "model_tflops",
     "hardware_tflops",
     "mfu",
+    "power_watts",
+    "energy_per_token_joules",
 )
 
 METRICS = (
     "train_loss",
     "eval_loss_before",
     "eval_loss",
+    "eval_loss_shuffled",
     "accuracy",
     "accuracy_before",
     "eval_accuracy",
@@ -24,11 +28,14 @@ METRICS = (
     "memory_reserved_max_bytes",
     "memory_reserved_avg_bytes",
     "memory_reserved_p99_bytes",
+    "memory_total_bytes",
+    "nvml_memory_max_bytes",
     "trainable_params",
     "total_params",
     "file_size_bytes",
     "total_flops",
     "train_time_sec",
+    "scoring_time_sec",
     "total_time_sec",
 )
 

@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import os
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +25,32 @@ def file_digest(path: Path) -> str:
     stat = path.stat()
     if stat.st_size < _REMEMBER_ABOVE_BYTES or time.time() - stat.st_ctime < _SETTLED_AFTER_SEC:
         return _hash_bytes(path)
-    # Unlike the modification time, the change time cannot be set back by a copying tool.
-    memo = cache_dir() / "digests" / digest([path.resolve(), stat.st_size, stat.st_ino, stat.st_ctime_ns])
+    return _remembered([path.resolve(), *_version(stat)], partial(_hash_bytes, path))
+
+
+def files_digest(paths: Sequence[Path]) -> str:
+    """One hash of many files' bytes, in their order. It is remembered until one of them changes."""
+
+    def of_all() -> str:
+        return digest(list(map(cache(_hash_bytes), paths)))
+
+    stats = [path.stat() for path in paths]
+    if any(time.time() - stat.st_ctime < _SETTLED_AFTER_SEC for stat in stats):
+        return of_all()
+    return _remembered([paths, list(map(_version, stats))], of_all)
+
+
+def _version(stat: os.stat_result) -> tuple[int, int, int]:
+    """Unlike the modification time, the change time cannot be set back by a copying tool."""
+    return stat.st_size, stat.st_ino, stat.st_ctime_ns
+
+
+def _remembered(key: object, compute: Callable[[], str]) -> str:
+    memo = cache_dir() / "digests" / digest(key)
     with suppress(OSError):
         if len(known := memo.read_text()) == 64:
             return known
-    found = _hash_bytes(path)
+    found = compute()
     with suppress(OSError):
         memo.parent.mkdir(parents=True, exist_ok=True)
         memo.write_text(found)

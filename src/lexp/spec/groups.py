@@ -9,7 +9,7 @@ from lexp.spec.quantities import Bytes, Count, Positive, Probability, Seed
 Quantization = Literal["none", "nf4", "int8"]
 Part = Literal["norm", "swiglu", "attention", "feed_forward", "block"]
 Offloaded = Literal["activations", "optimizer", "master", "gradients", "weights"]
-DeviceKind = Literal["cpu", "cuda", "mps"]
+DeviceKind = Literal["cpu", "cuda", "mps", "xpu", "hpu"]
 
 
 def _as_list(value: Any) -> Any:
@@ -129,16 +129,42 @@ class ModelSpec(Group):
         return self
 
 
+class VisionSpec(Section):
+    id: str | None = Field(default=None, description="A frozen vision encoder, by hub id or folder: image to text.")
+    revision: str | None = Field(default=None, description="Its branch, tag or commit on the hub.")
+    architecture: dict[str, Any] = Field(default={}, description="Or the Transformers config of a random encoder.")
+    tokens: Count | None = Field(
+        default=None, description="Average an image's patches into this square number of tokens."
+    )
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.id and self.architecture:
+            raise ValueError("takes vision.id or vision.architecture, not both")
+        if self.architecture and "model_type" not in self.architecture:
+            raise ValueError("needs a vision.architecture.model_type, such as dinov2")
+        if (self.tokens or self.revision) and not self.is_on:
+            raise ValueError("has no encoder; set vision.id")
+        return self
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.id or self.architecture)
+
+
 class DataSpec(Group):
     path: str | None = Field(default=None, description="A file, folder, glob or hub id.")
     eval_path: str | None = Field(default=None, description="Held-out rows; split from `data.path` if unset.")
     test_path: str | None = Field(default=None, description="Questions that are answered once, at the end.")
     forgetting_path: str | None = Field(default=None, description="Unrelated text, whose loss gives `forgetting`.")
-    generator: Literal["arithmetic", "synthetic"] | None = Field(default=None, description="Generate the rows instead.")
+    generator: Literal["arithmetic", "shapes", "synthetic"] | None = Field(
+        default=None, description="Generate the rows instead."
+    )
     prompt: str | None = Field(default=None, description="The prompt's column, if it is not recognised.")
     completion: str | None = Field(default=None, description="The completion's column, likewise.")
     text: str | None = Field(default=None, description="A column of plain text, all of which is trained.")
     messages: str | None = Field(default=None, description="The column of conversations, if it is not recognised.")
+    image: str | None = Field(default=None, description="The column of images or their files, likewise.")
     template: str | None = Field(
         default=None, description="Makes the prompt from columns, such as `Q: {question}\\nA: `."
     )
@@ -178,7 +204,9 @@ class DataSpec(Group):
 
     @property
     def has_test(self) -> bool:
-        return bool(self.test_path or self.test_split or (self.generator == "arithmetic" and self.test_size))
+        return bool(
+            self.test_path or self.test_split or (self.generator in ("arithmetic", "shapes") and self.test_size)
+        )
 
 
 class GenerationSpec(Section):

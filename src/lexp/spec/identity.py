@@ -11,6 +11,7 @@ from lexp.spec.user_code import source_file
 
 HOUSEKEEPING = {"name", "label", "output_dir", "objective", "rerun", "timeout", "loggers"} | {
     "hang_timeout",
+    "log_every",
     "side_by_side",
     "checkpoint_every",
     "checkpoint_interval",
@@ -30,6 +31,7 @@ _NOT_IDENTITY: dict[str, Any] = dict.fromkeys(HOUSEKEEPING, True) | {
     "precision": {"name"},
     "memory": {"name"},
     "model": {"name", "id", "revision", "adapter"},
+    "vision": {"id", "revision"},
     "data": {"name", "revision", "forgetting_path"}
     | {f"{of}{what}" for of in ("", "eval_", "test_") for what in ("path", "config", "split")},
 }

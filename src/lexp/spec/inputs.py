@@ -65,6 +65,9 @@ class Continued(BaseModel):
 
 class Inputs(DataFiles):
     model: ModelFiles
+    encoder: ModelFiles | None = None
+    projection: Path | None = None
+    """The folder of an earlier cell's, to start from."""
     adapter: Adapter | None = None
     continued: Continued | None = None
 
@@ -75,6 +78,7 @@ class Inputs(DataFiles):
             "train": [file.digest for file in self.train],
             "held_out": [file.digest for file in self.held_out],
             **{name: [f.digest for f in files] for name in ("test", "unrelated") if (files := getattr(self, name))},
+            **({"encoder": self.encoder.revision} if self.encoder else {}),
             **({"adapter": self.adapter.digest} if self.adapter else {}),
             **({"continued": self.continued.digest} if self.continued else {}),
         }

@@ -50,7 +50,7 @@ def taken_on_trust(hardware: HardwareSpec) -> Device:
     """Any number of a named accelerator that this machine need not have."""
     assert hardware.kind != "auto"
     rates = hardware.peak_tflops
-    has_bf16 = "bf16" in rates or hardware.kind == "mps"
+    has_bf16 = "bf16" in rates or hardware.kind in ("mps", "xpu")
     return Device(kind=hardware.kind, name=hardware.name, native_bf16=has_bf16, native_fp8="fp8" in rates, nodes=None)
 
 

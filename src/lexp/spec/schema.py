@@ -17,6 +17,7 @@ from lexp.spec.groups import (
     Quantization,
     Section,
     StrategySpec,
+    VisionSpec,
 )
 from lexp.spec.quantities import Bytes, Count, NonNegative, Positive, Seconds, Seed
 
@@ -49,6 +50,7 @@ class Spec(Section):
     memory: MemorySpec
     model: ModelSpec
     data: DataSpec
+    vision: VisionSpec = VisionSpec()
     lora: LoraSpec = LoraSpec()
     generation: GenerationSpec = GenerationSpec()
 
@@ -71,6 +73,7 @@ class Spec(Section):
     seq_len: Annotated[Count, Field(ge=2)] = Field(default=1024, description="Most tokens in one example.")
     seed: Seed = Field(default=0, description="Draws the order of examples, new weights and dropout.")
     eval_every: Count | None = Field(default=None, description="Steps between held-out evaluations.")
+    log_every: Count | None = Field(default=None, description="Steps between printed lines of loss, rate and memory.")
     scorer: Annotated[str, AfterValidator(_names_a_scorer)] = Field(
         default="auto",
         description="`final_number`, `exact_match`, `module.function` or `none`; `auto` needs a test set.",
@@ -119,6 +122,10 @@ class Spec(Section):
             raise ValueError(f"warmup={self.warmup} should be a fraction below 1 or a whole number of steps")
         if (self.early_stopping or self.keep_best) and not self.eval_every:
             raise ValueError("early_stopping and keep_best choose among evaluations; set eval_every too")
+        if (self.data.image or self.data.generator == "shapes") and not self.vision.is_on:
+            raise ValueError("This data has images. Name their encoder, such as vision.id=facebook/dinov2-small")
+        if self.vision.is_on and (self.data.pack or self.data.generator in ("arithmetic", "synthetic")):
+            raise ValueError("A vision encoder needs rows with images: set data.path or data=shapes, with no data.pack")
         if self.lr is None and self.optimizer.family not in self.method.rates:
             raise ValueError(
                 f"method={self.method.name} has no default rate for optimizer={self.optimizer.name}; set lr"

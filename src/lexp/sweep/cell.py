@@ -27,7 +27,7 @@ HANDED_OVER = "Steps 1 to"
 
 _LONGEST_NAME = 100
 _LEFT_ON_REQUEST = ("save_weights", "keep_checkpoints", "profile")
-_DECIDE_THE_BASELINE = {"model", "data", "seq_len", "precision", "quantize", "scorer"}
+_DECIDE_THE_BASELINE = {"model", "vision", "data", "seq_len", "precision", "quantize", "scorer"}
 
 
 def cell_lock(output_dir: Path, cell: str) -> BaseFileLock:
@@ -125,7 +125,7 @@ class Cell:
         spec = self.spec
         if spec.trial or not (spec.generates or spec.data.forgetting_path):
             return None
-        drawn_by = None if spec.model.pretrained else spec.seed
+        drawn_by = None if spec.model.pretrained and not spec.vision.is_on else spec.seed
         settings = [spec.model_dump(include=_DECIDE_THE_BASELINE), spec.generation.max_new_tokens, drawn_by]
         return digest(
             [settings, own_code(spec).get(spec.scorer), self.inputs.content(), self.device.name, self.versions]

@@ -12,7 +12,7 @@ from lexp.spec.inputs import Continued, Inputs
 from lexp.spec.schema import Spec
 
 # The checkpoint fixes these: they shape the weights, or live in the optimizer's state.
-_FIXED = ("method", "optimizer", "lora", "quantize", "weight_decay", "model.pretrained", "model.adapter")
+_FIXED = ("method", "optimizer", "lora", "vision", "quantize", "weight_decay", "model.pretrained", "model.adapter")
 
 
 def find_continued(where: str) -> Continued:
@@ -36,8 +36,8 @@ def check_continuation(spec: Spec, inputs: Inputs) -> None:
     if result is None:
         return
     then, now = flat_settings(result.spec), flat_settings(spec.model_dump(mode="json"))
-    # A random base is drawn again from the seed.
-    fixed = _FIXED if spec.model.pretrained else (*_FIXED, "seed")
+    # A random base or encoder is drawn again from the seed.
+    fixed = _FIXED if spec.model.pretrained and not spec.vision.architecture else (*_FIXED, "seed")
     for key in sorted(then.keys() | now.keys()):
         if key.startswith(fixed) and then.get(key) != now.get(key):
             raise InputError(f"continue_from was trained with {key}={then.get(key)}, not {now.get(key)}. Set that.")

@@ -18,6 +18,7 @@ from lexp.spec.machine import why_precision
 from lexp.spec.secrets import redact
 from lexp.sweep.cell import Cell
 from lexp.sweep.eta import CellWatch, sweep_seconds_left
+from lexp.sweep.step_log import StepLog
 
 _PLAIN_LINE_EVERY_SEC = 15
 _CELLS_NAMED = 3
@@ -44,6 +45,7 @@ class Display:
         self._ended = 0
         self._durations: list[float] = []
         self._running: dict[Cell, tuple[CellWatch, TaskID]] = {}
+        self._step_logs: dict[Cell, StepLog] = {}
         self._last_line = 0.0
 
     def __enter__(self) -> Self:
@@ -117,6 +119,8 @@ class Display:
     def follow(self, cell: Cell, folder: CellFolder) -> None:
         if cell not in self._running:
             self._running[cell] = CellWatch(folder), self._bars.add_task(self._label(cell), total=1, detail="")
+            if cell.spec.log_every and cell not in self._trials:
+                self._step_logs[cell] = StepLog(folder, cell.spec.log_every)
 
     def refresh(self) -> None:
         if not self._running:
@@ -136,6 +140,7 @@ class Display:
         )
         says = not self._console.is_terminal and time.monotonic() - self._last_line >= _PLAIN_LINE_EVERY_SEC
         for cell, (watch, bar) in self._running.items():
+            self._say_steps(cell)
             is_trial = cell in self._trials  # It ends by the clock, so its steps tell nothing of the time left.
             doing = watch.phase if is_trial else _doing(watch)
             self._bars.update(bar, completed=watch.share, detail=doing)
@@ -147,6 +152,8 @@ class Display:
     def ended(self, cell: Cell, result: Result, skipped: bool) -> None:
         at_once, seconds = max(1, len(self._running)), result.metrics["total_time_sec"] or 0.0
         if cell in self._running:
+            self._say_steps(cell)
+            self._step_logs.pop(cell, None)
             watch, bar = self._running.pop(cell)
             self._bars.remove_task(bar)
             seconds = watch.elapsed
@@ -170,6 +177,11 @@ class Display:
         else:
             self.say(f"{self._heading(cell)}: {result.status}. {result.error}", "red")
         self._ended += 1
+
+    def _say_steps(self, cell: Cell) -> None:
+        for line in self._step_logs[cell].new_lines() if cell in self._step_logs else ():
+            self._last_line = time.monotonic()
+            self.say(f"{self._heading(cell)}: {line}")
 
     def _label(self, cell: Cell) -> str:
         if cell in self._trials:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from lexp.data.sources import find_data, glance_at
-from lexp.models.fetch import fetch_adapter, fetch_model, fetch_outline
+from lexp.data.sources import data_of
+from lexp.models.fetch import fetch_adapter, fetch_encoder, fetch_model, fetch_outline
 from lexp.spec.digest import digest
 from lexp.spec.errors import InputError
 from lexp.spec.identity import own_code
@@ -18,9 +18,11 @@ from lexp.sweep.continuation import find_continued
 from lexp.sweep.display import Display
 from lexp.sweep.supervise import Supervision
 from lexp.sweep.workers import Workers
+from lexp.vision.saved import PROJECTION_FILE
 
 _CHECKED_BY_PREPARE = {
     "model",
+    "vision",
     "data",
     "seq_len",
     "precision",
@@ -35,6 +37,8 @@ _CHECKED_BY_PREPARE = {
 
 class InputFinder:
     def __init__(self, with_weights: bool = True) -> None:
+        self._with_weights = with_weights
+        self._encoders: dict[str, ModelFiles | None] = {}
         self._fetch = fetch_model if with_weights else fetch_outline
         self._models: dict[str, ModelFiles] = {}
         self._data: dict[str, DataFiles] = {}
@@ -51,9 +55,8 @@ class InputFinder:
             self.inputs(spec)
 
     def data(self, spec: Spec) -> DataFiles:
-        if (key := digest([spec.data, spec.generates])) not in self._data:
-            self._data[key] = find_data(spec.data, with_test=spec.generates)
-            glance_at(self._data[key], spec)
+        if (key := digest([spec.data, spec.generates, spec.vision.is_on])) not in self._data:
+            self._data[key] = data_of(spec)
         return self._data[key]
 
     def inputs(self, spec: Spec) -> Inputs:
@@ -62,7 +65,15 @@ class InputFinder:
         continued = self._continued(spec.continue_from) if spec.continue_from else None
         if (key := digest([spec.model, data.has_text])) not in self._models:
             self._models[key] = self._fetch(spec.model, data.has_text)
-        return Inputs(model=self._models[key], adapter=adapter, continued=continued, **dict(data))
+        found = Inputs(model=self._models[key], adapter=adapter, continued=continued, **dict(data))
+        return self._with_encoder(spec, found) if spec.vision.is_on else found
+
+    def _with_encoder(self, spec: Spec, found: Inputs) -> Inputs:
+        starts = found.adapter and found.adapter.folder, spec.model.pretrained and found.model.folder
+        start = next((folder for folder in starts if folder and (folder / PROJECTION_FILE).is_file()), None)
+        if (key := digest([spec.vision, start])) not in self._encoders:
+            self._encoders[key] = fetch_encoder(spec.vision, self._with_weights, start)
+        return found.model_copy(update={"encoder": self._encoders[key], "projection": start})
 
 
 class Preparer:

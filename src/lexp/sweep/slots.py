@@ -23,7 +23,8 @@ class Slot:
 
 
 def slot_count(device: Device, wanted: int) -> int:
-    return min(wanted, device.count or len(_cores()))
+    """Of accelerators, only NVIDIA's cards can be told apart and seen to be free."""
+    return min(wanted, len(_cores()) if device.kind == "cpu" else len(device.uuids) or 1)
 
 
 def free_slot(device: Device, slots: int) -> Slot | None:

@@ -93,7 +93,7 @@ class Slurm(Site):
     def device_for(self, spec: Spec) -> Device:
         """A named card is taken on trust, and checked on the node. Anything else is taken to be like this machine."""
         hardware, settings = spec.hardware, self._settings
-        if hardware.kind == "cuda":
+        if hardware.kind not in ("auto", "cpu", "mps"):
             return taken_on_trust(hardware)
         device = choose_device(hardware, self.workers.machine)
         if device.kind == "cpu" and hardware.kind == "auto" and self._asks_for_gpus:
@@ -118,7 +118,7 @@ class Slurm(Site):
         # One task on each node, which starts that node's ranks itself.
         cpus = None if self._settings["cpus_per_gpu"] else self._cpus(spec.devices, kind)
         resources = {"nodes": spec.nodes, "tasks_per_node": 1, "cpus_per_task": cpus}
-        if kind == "cuda" and not self._asks_for_gpus:
+        if kind in ("cuda", "xpu") and not self._asks_for_gpus:
             resources["gpus_per_node"] = spec.devices
         array = next((a for a in self._arrays if a.submitter is None and a.resources == resources), None)
         if array is None:

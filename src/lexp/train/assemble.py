@@ -17,6 +17,7 @@ from lexp.methods.base import Method
 from lexp.models.imports import saving
 from lexp.models.load import load_config, load_weights, random_model
 from lexp.models.quantize import with_quantised_layers
+from lexp.models.sight import give_sight
 from lexp.models.structure import count_parameters, find_transformer, learned_prompt, position_limit
 from lexp.ops.arrange import Levers, arrange
 from lexp.ops.fast_path import FastPath
@@ -68,7 +69,7 @@ def assemble(
     engine: Engine | None = None,
     stand_in: StandIn | None = None,
 ) -> Assembled:
-    """Base weights, adapters, the fast path and the memory levers, and last the split over the devices."""
+    """Base weights, adapters, the fast path, memory levers, an image embedder, and last the split over devices."""
     spec, placement = job.spec, Placement.of(job.spec)
     engine = engine or OneDevice(placement.device)
     levers, trains_base, steps = _levers(spec), spec.method.trains_base, Steps(corpus.train, spec)
@@ -86,7 +87,8 @@ def assemble(
     source, tried = None, None
     if spec.splits_model:
         on_host = replace(placement, device=torch.device("cpu"))
-        source = Source(adapted(partial(load, job, on_host, "none")) if job.seat.leads else None)
+        whole = adapted(partial(load, job, on_host, "none")) if job.seat.leads else None
+        source = Source(whole)
         model = adapted(partial(_skeleton, job, placement))
     else:
         model = adapted(partial(load, job, levers.loading(placement, trains_base), spec.quantization))
@@ -111,10 +113,29 @@ def assemble(
         note=note,
         tried=tried,
     )
-    assembled = Assembled(engine, count_parameters(model), FlopCount(model))
+    encoder = corpus.encoder
+    flops = FlopCount(model, encoder.training_flops(model.get_input_embeddings().weight.shape[1]) if encoder else 0)
+    # Added last, so that no method, fast layer or lever takes the encoder for a part of the language model.
+    if source is None:
+        with_sight(model, job, corpus, placement, weightless=bool(stand_in))
+    else:
+        with_sight(model, job, corpus, replace(placement, device=torch.device("meta")), weightless=True)
+        if whole is not None:
+            with_sight(whole, job, corpus, on_host, weightless=bool(stand_in))
+    assembled = Assembled(engine, count_parameters(model), flops)
     engine.adopt(forward, source)
     seed_everything(own_seed(spec.seed, job.seat), verbose=False)
     return assembled
+
+
+def with_sight(model: Any, job: Job, corpus: Corpus, placement: Placement, *, weightless: bool) -> Any:
+    """The model, with an image embedder if the cell has images."""
+    if corpus.encoder is not None:
+        trains_base, seed, start = job.spec.method.trains_base, job.spec.seed, job.inputs.projection
+        give_sight(
+            model, corpus.encoder, placement, trains_base=trains_base, seed=seed, start=start, weightless=weightless
+        )
+    return model
 
 
 def own_seed(seed: int, seat: Seat) -> int:

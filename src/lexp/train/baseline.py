@@ -53,5 +53,9 @@ def _plain(job: Job) -> Job:
     if spec.strategy.engine == "deepspeed":
         changes["strategy"] = StrategySpec(engine="fsdp" if spec.splits_model else "ddp")
     return job.model_copy(
-        update={"spec": spec.model_copy(update=changes), "inputs": job.inputs.model_copy(update={"adapter": None})}
+        update={"spec": spec.model_copy(update=changes), "inputs": job.inputs.model_copy(update=_from_the_base(job))}
     )
+
+
+def _from_the_base(job: Job) -> dict[str, None]:
+    return dict.fromkeys(("adapter", "projection") if job.inputs.adapter else ())

@@ -1,25 +1,21 @@
 """Train one cell, and turn however that ends into its result."""
 
 import signal
+import time
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NoReturn
 
-from lexp.callbacks import FlopsMonitor, MemoryMonitor, ThroughputMonitor
+from lexp.callbacks import FlopsMonitor, MemoryMonitor, PowerMonitor, ThroughputMonitor
 from lexp.callbacks.memory import optimizer_bytes
 from lexp.callbacks.monitor import log_figures
 from lexp.data.batches import Steps
-from lexp.data.chat_template import give_plain_template
 from lexp.data.corpus import Corpus, load_corpus
-from lexp.data.store import save_examples
 from lexp.devices.allocator import keep_freed_memory
 from lexp.devices.memory import limit_memory
 from lexp.devices.precision import Placement
 from lexp.evaluation.exam import Exam
-from lexp.methods.base import Method
-from lexp.models.imports import saving
 from lexp.models.tokenizer import load_tokenizer
 from lexp.parallel.choose import engine_for
 from lexp.results import atomic, lines
@@ -40,10 +36,11 @@ from lexp.train.module import LanguageModel
 from lexp.train.outcome import DivergedError, classify, lost_peer
 from lexp.train.profile import Profile
 from lexp.train.resume import rewind
-from lexp.train.scoring import ValidationAccuracy, final_scores, record_scores
+from lexp.train.scoring import ValidationAccuracy, final_scores, loss_with_wrong_images, record_scores
 from lexp.train.status import CellStatus
 from lexp.train.trainer import build_trainer
 from lexp.train.trial import Trial
+from lexp.train.weights import save_weights
 
 
 def run_cell(job: Job, lifeline: Lifeline) -> NoReturn:
@@ -85,18 +82,19 @@ def _train(job: Job, status: CellStatus) -> None:
     held = {"weight_bytes": engine.weight_bytes(), "optimizer_bytes": optimizer_bytes(module.trainer)}
     if engine.seat.leads:
         _summarise(module, folder, status)
+    if corpus.encoder and len(corpus.held_out) > 1 and not spec.trial:
+        status.measure({"eval_loss_shuffled": loss_with_wrong_images(engine, corpus, spec.batch)})
     if (exam or corpus.unrelated) and not spec.trial:
+        started = time.perf_counter()
         scores = final_scores(engine, corpus, exam, spec.batch, status.enter)
+        status.measure({"scoring_time_sec": time.perf_counter() - started})
         engine.from_leader(partial(record_scores, folder, status, *scores))
     if exam and final_step == module.steps.total:
         log_figures(module.trainer, {EVAL_ACCURACY_SERIES: status.draft.metrics["eval_accuracy"]})
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Saving the result takes no longer than a checkpoint would.
     if spec.save_weights:
         status.enter("saving")
-        saved_tokenizer = tokenizer if job.inputs.model.has_tokenizer else None
-        engine.from_leader(
-            partial(_save, method, engine.model_to_save(), spec, corpus, saved_tokenizer, folder, status)
-        )
+        engine.from_leader(partial(save_weights, job, method, engine.model_to_save(), corpus, tokenizer, status))
     elif engine.seat.leads:
         atomic.remove(folder.random_base)
     _record_memory(spec, status, memory.summary(), engine.from_each_rank(held | memory.of_this_rank()))
@@ -134,7 +132,8 @@ def _fit(job: Job, module: LanguageModel, memory: MemoryMonitor, status: CellSta
     checkpoint = engine.from_leader(partial(rewind, folder, job.inputs.continued, status.draft.note))
     status.enter("starting", module.steps.total)
     checkpoints, best = Checkpoints(spec, folder, status, engine), BestEvaluation(spec, folder.checkpoints, status)
-    monitors = [ThroughputMonitor(), FlopsMonitor(job.peak_tflops, spec.hardware.peak_tflops.get("fp8")), memory]
+    flops = FlopsMonitor(job.peak_tflops, spec.hardware.peak_tflops.get("fp8"))
+    monitors = [ThroughputMonitor(), PowerMonitor(status.draft.note), flops, memory]
     own = [user_code.instantiate(callback) for callback in spec.callbacks.values() if callback]
     scoring = [ValidationAccuracy(exam)] if exam else []
     profile = [Profile(folder.profile, status)] if spec.profile and engine.seat.leads else []
@@ -170,26 +169,6 @@ def _summarise(module: LanguageModel, folder: CellFolder, status: CellStatus) ->
 
 def _mean_loss(steps: list[lines.Line]) -> float:
     return float(sum(s["loss"] * s["trained_tokens"] for s in steps) / sum(s["trained_tokens"] for s in steps))
-
-
-def _save(
-    method: Method,
-    model: Any,
-    spec: Spec,
-    corpus: Corpus,
-    tokenizer: Callable[[], Any] | None,
-    folder: CellFolder,
-    status: CellStatus,
-) -> None:
-    with atomic.replacing(folder.weights) as scratch, saving():
-        method.save(model, scratch)
-        status.measure({"file_size_bytes": sum(file.stat().st_size for file in scratch.glob("*.safetensors"))})
-        if tokenizer is not None and corpus.train.store.facts.has_chat:
-            give_plain_template(tokenizer())
-        if tokenizer is not None:
-            tokenizer().save_pretrained(scratch)
-    if not spec.method.trains_base:
-        save_examples(folder.held_out_tokens, [corpus.held_out[n] for n in range(len(corpus.held_out))])
 
 
 def _stop_over_limit(status: CellStatus, spec: Spec, held: float) -> NoReturn:

@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lexp.devices.backend import backend_of
 from lexp.parallel.engine import Engine
 from lexp.results import atomic
 from lexp.results.folder import CellFolder
@@ -117,7 +118,7 @@ def _random_state(device: torch.device) -> dict[str, Any]:
         "python": random.getstate(),
         "numpy": (kind, np.asarray(keys).tolist(), *position),
         "torch": torch.get_rng_state(),
-        "device": None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device),
+        "device": None if device.type == "cpu" else backend_of(device).module.get_rng_state(device),
     }
 
 
@@ -126,4 +127,4 @@ def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     if state["device"] is not None and device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(state["device"], device)
+        backend_of(device).module.set_rng_state(state["device"], device)

@@ -35,6 +35,7 @@ from lexp.spec.job import Job
 from lexp.spec.schema import Spec
 from lexp.train.assemble import StandIn, assemble, build_method
 from lexp.train.optimizer import optimizer_for
+from lexp.vision.embedder import embedder_of
 
 _CPU = torch.device("cpu")
 
@@ -151,8 +152,13 @@ def _sizes(model: nn.Module) -> dict[str, int]:
         return sum(map(logical_size, {weight for module in modules if module for weight in module.parameters()}))
 
     transformer: Any = find_transformer(model)
-    embeddings, head = transformer.get_input_embeddings(), find_head(model)
-    return {"in_blocks": size(find_blocks(model)), "in_head": size([head]), "in_ends": size([embeddings, head])}
+    embeddings, head, sight = transformer.get_input_embeddings(), find_head(model), embedder_of(model)
+    return {
+        "in_blocks": size(find_blocks(model)),
+        "in_head": size([head]),
+        "in_ends": size([embeddings, head, sight]),
+        "in_sight": size([sight]),
+    }
 
 
 def _run_flops(count: FlopCount, split: Split, steps: Steps) -> dict[str, int]:
@@ -160,7 +166,8 @@ def _run_flops(count: FlopCount, split: Split, steps: Steps) -> dict[str, int]:
     uses = steps.uses()
     by_length = np.bincount(split.column("length"), weights=uses)
     work = [(Workload([int(n)], 0, prompts_needed=0), int(by_length[n])) for n in np.flatnonzero(by_length)]
-    work.append((Workload([], int(uses @ split.column("trained")), prompts_needed=steps.total), 1))
+    images = int(uses.sum()) if split.images else 0
+    work.append((Workload([], int(uses @ split.column("trained")), prompts_needed=steps.total, images=images), 1))
     return {
         "flops": sum(count.model(each) * times for each, times in work),
         "fp8_flops": sum(count.in_fp8(each) * times for each, times in work),

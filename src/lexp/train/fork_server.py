@@ -87,8 +87,12 @@ def _preload() -> bool:
         importlib.import_module(module)
     import torch
 
+    from lexp.devices.backend import may_be_intel
     from lexp.models.quantize import import_bitsandbytes
 
+    if may_be_intel():  # Their drivers are not known to survive one either.
+        gc.enable()
+        return False
     has_gpu = torch.cuda.is_available()
     if not has_gpu:  # Its import initialises CUDA.
         import_bitsandbytes()

@@ -21,11 +21,11 @@ from lexp.methods.base import Method
 from lexp.results.metrics import EVAL_LOSS_SERIES, STEP_PREFIX
 from lexp.results.pace import WORST_STEPS
 from lexp.results.record import HeldOutLosses
+from lexp.spec.schedule import rate_factor
 from lexp.spec.schema import Spec
 from lexp.train.assemble import Assembled
 from lexp.train.optimizer import optimizer_for
 from lexp.train.outcome import DivergedError
-from lexp.train.schedule import rate_factor
 
 
 class LanguageModel(LightningModule):
@@ -168,7 +168,8 @@ class LanguageModel(LightningModule):
         prompts = len(batches) if forward.packed_attention else len(lengths)
         head_rows = None if forward.head else sum(computed) + prompts * forward.prompt.embedded
         trained = sum(sum(batch.trained) for batch in batches)
-        return Workload(lengths, trained, computed, head_rows, prompts, int(self.engine.seat.leads))
+        images = sum(len(batch.pixels) for batch in batches if batch.pixels is not None)
+        return Workload(lengths, trained, computed, head_rows, prompts, int(self.engine.seat.leads), images)
 
     def rehearse_largest_step(self) -> None:
         """Both passes over the run's largest micro-batch, leaving no trace on training."""

@@ -7,6 +7,7 @@ import torch
 
 from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus, load_corpus
+from lexp.devices.backend import backend_of
 from lexp.devices.peak import peak_tflops
 from lexp.devices.precision import Placement
 from lexp.evaluation.exam import Exam
@@ -17,7 +18,7 @@ from lexp.spec import user_code
 from lexp.spec.errors import InputError
 from lexp.spec.job import Job, Prepared
 from lexp.spec.schema import Spec
-from lexp.train.assemble import apply_method, build_method
+from lexp.train.assemble import apply_method, build_method, with_sight
 from lexp.train.optimizer import build_optimizer
 
 
@@ -45,10 +46,9 @@ def _prepare(job: Job) -> Prepared:
             "steps and epochs count from the very start, so raise one."
         )
     exam = Exam(spec, corpus, tokenizer()) if spec.generates else None
-    counts = _try_method(job, model, steps)
+    counts = _try_method(job, model, corpus, steps)
     placement = Placement.of(spec)
-    present = torch.accelerator.current_accelerator(check_available=True)  # A login node or a laptop may lack it.
-    device = placement.device if present and present.type == placement.device.type else "cpu"
+    device = placement.device if backend_of(placement.device).count() else "cpu"  # A login node may lack it.
     build_optimizer(spec, [{"params": [torch.zeros(2, device=device)]}], spec.learning_rate)
     for plugin in (*spec.callbacks.values(), *spec.loggers.values()):
         if plugin:
@@ -68,12 +68,13 @@ def _prepare(job: Job) -> Prepared:
     )
 
 
-def _try_method(job: Job, model: Any, steps: int) -> dict[str, int]:
+def _try_method(job: Job, model: Any, corpus: Corpus, steps: int) -> dict[str, int]:
     """Returns the counts of parameters, if the method can say without weights."""
     method = build_method(job.spec)
     try:
-        with torch.device("meta"):
-            return count_parameters(apply_method(method, model, job, steps))
+        with torch.device("meta") as nowhere:
+            adapted = apply_method(method, model, job, steps)
+        return count_parameters(with_sight(adapted, job, corpus, Placement(nowhere), weightless=True))
     except InputError:
         raise
     except Exception:  # A fault, or what is unsupported, shows again in the cell, which records it.

@@ -59,6 +59,14 @@ def final_scores(
     return scores, predictions
 
 
+def loss_with_wrong_images(engine: Engine, corpus: Corpus, batch: int) -> float:
+    """No higher than the held-out loss if the model has learned the captions and ignores the images."""
+    engine.forward.model.eval()
+    return losses_on(
+        engine.forward, HeldOutBatches(corpus.held_out, batch, engine.seat, wrong_images=True), engine
+    ).mean
+
+
 def record_scores(folder: CellFolder, status: CellStatus, scores: Scores, predictions: list[Prediction]) -> None:
     atomic.write_text(folder.scores_file, scores.model_dump_json())
     if predictions:

@@ -14,6 +14,7 @@ from lexp.parallel.engine import Engine
 from lexp.results.folder import CellFolder
 from lexp.spec import user_code
 from lexp.spec.schema import Spec
+from lexp.train.accelerator import accelerator_for
 from lexp.train.checkpoint_files import AtomicCheckpointIO
 from lexp.train.logger import CellLogger
 
@@ -34,7 +35,7 @@ def build_trainer(spec: Spec, engine: Engine, folder: CellFolder, steps: int, ca
         plugins.append(_LossScaling("16-mixed", kind, torch.amp.GradScaler(kind)))
     own = [logger for logger in spec.loggers.values() if logger]
     return Trainer(
-        accelerator=placement.device.type,
+        accelerator=accelerator_for(placement.device.type),
         devices=spec.devices,
         num_nodes=spec.nodes,
         strategy=engine,

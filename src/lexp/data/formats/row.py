@@ -33,6 +33,7 @@ class Reading:
     passage_length: int
     """Plain text is cut into rows of about this many characters."""
     is_only_file: bool = True
+    takes_images: bool = False
     unit: str = "line"
     """What a row's number counts."""
     header_line: int | None = None

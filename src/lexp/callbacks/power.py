@@ -1,0 +1,92 @@
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from lexp.callbacks.monitor import Monitor, TimedStep, over_ranks
+from lexp.callbacks.workload import workload_of
+from lexp.devices.backend import backend_of
+from lexp.devices.nvml import Card
+
+_LOOK_FOR_OTHERS_EVERY_SEC = 5
+_SHARED = "Another process used this card, so the speed, power and NVML's memory are not this run's alone."
+
+
+class PowerMonitor(Monitor):
+    """On NVIDIA cards, logs NVML's memory, power and energy, and calls `warn` if another process uses a card.
+
+    Elsewhere it logs nothing. The summary's power and energy leave out the first step, and any that compiles.
+    """
+
+    def __init__(self, warn: Callable[[str], None] = warnings.warn) -> None:
+        self._warn = warn
+        self._card: Card | None = None
+        self._tokens = 0
+        self._opened: tuple[float, int | None] | None = None
+        """The time and the energy counter when this step began."""
+        self._next_look, self._has_warned = 0.0, False
+        self._totals = dict.fromkeys(("joules", "device_seconds", "tokens", "most_bytes"), 0.0)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        backend = backend_of(trainer.strategy.root_device)
+        self._card = Card(backend) if backend.is_nvidia else None
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._card is not None and self._opened is None:
+            self._opened = time.perf_counter(), self._card.millijoules()
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+
+    def count_batch(self, pl_module: LightningModule, batch: Any) -> None:
+        if self._card is not None:
+            self._tokens += sum(workload_of(pl_module, batch).lengths)
+
+    def measure(self, trainer: Trainer, step: TimedStep) -> dict[str, float | None]:
+        if self._card is None:
+            return {}
+        own = self._milliwatts(self._card)
+        milliwatts, lacking, tokens = over_ranks(trainer, [own or 0, int(own is None), self._tokens], "sum")
+        used, others = over_ranks(trainer, [self._card.used_bytes() or 0, self._others(self._card)], "max")
+        self._tokens, self._totals["most_bytes"] = 0, max(self._totals["most_bytes"], used)
+        if others and not self._has_warned:
+            self._has_warned = True
+            self._warn(_SHARED)
+        work = {"joules": milliwatts / 1000 * step.seconds, "device_seconds": step.seconds * trainer.world_size}
+        work |= {"tokens": tokens}
+        if not (step.warmup or lacking):
+            for name, amount in work.items():
+                self._totals[name] += amount
+        return {"nvml_memory_bytes": used or None} | ({} if lacking else _rates(work))
+
+    def summary(self) -> dict[str, float | None]:
+        return {"nvml_memory_max_bytes": int(self._totals["most_bytes"]) or None} | _rates(self._totals)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._totals)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._totals |= state_dict
+
+    def _milliwatts(self, card: Card) -> int | None:
+        """The mean over the step, from the energy counter. A card that has none gives its latest sample."""
+        assert self._opened is not None
+        (since, before), after, self._opened = self._opened, card.millijoules(), None
+        if before is None or after is None:
+            return card.milliwatts()
+        return round((after - before) / (time.perf_counter() - since))
+
+    def _others(self, card: Card) -> int:
+        if time.monotonic() < self._next_look:
+            return 0
+        self._next_look = time.monotonic() + _LOOK_FOR_OTHERS_EVERY_SEC
+        return card.other_processes() or 0
+
+
+def _rates(work: dict[str, float]) -> dict[str, float | None]:
+    joules = work["joules"]
+    return {
+        "power_watts": joules / work["device_seconds"] if joules else None,
+        "energy_per_token_joules": joules / work["tokens"] if joules else None,
+    }

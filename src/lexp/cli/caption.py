@@ -1,0 +1,57 @@
+"""`lexp caption CELL IMAGE...`: what a trained image-to-text model says of some images."""
+
+import argparse
+from pathlib import Path
+
+from lexp.cli.trained import base_of, finished_cell
+from lexp.models.fetch import fetch_encoder, fetch_model
+from lexp.spec import keys
+from lexp.spec.errors import InputError
+from lexp.spec.groups import ModelSpec
+from lexp.vision.decode import ImageError, open_image
+from lexp.vision.saved import saved_vision
+
+
+def main(arguments: list[str]) -> int:
+    options = _parser().parse_intermixed_args(arguments)
+    cell, result = (None, None) if (options.cell / "config.json").is_file() else finished_cell(options.cell)
+    folder = cell.weights if cell else options.cell
+    if (saved := saved_vision(folder)) is None:
+        raise InputError(f"{options.cell} was not trained on images.")
+    if options.prompt is None and saved.prompt is None:
+        raise InputError(f"{options.cell} was trained with a different prompt for each image. Give --prompt.")
+    if options.max_new_tokens is not None and options.max_new_tokens < 1:
+        raise InputError("--max-new-tokens should be at least 1.")
+    for path in options.images:
+        try:
+            open_image(path)
+        except ImageError as problem:
+            raise InputError(f"{path} {problem}.") from None
+    encoder = fetch_encoder(saved.vision.model_copy(update={"revision": saved.encoder_revision}), True, folder)
+    assert encoder is not None
+
+    from lexp.models.quiet import quiet_libraries
+    from lexp.train.captioner import Captioner
+    from lexp.train.reload import whole_model, with_its_adapter
+
+    with quiet_libraries():
+        spec = keys.validate(result.spec) if result else None
+        if cell and result and spec and (folder / "adapter_config.json").exists():
+            loaded = with_its_adapter(cell, spec, base_of(cell, spec, result))
+        else:
+            own = ModelSpec(id=str(folder), trust_remote_code=bool(spec and spec.model.trust_remote_code))
+            loaded = whole_model(own, fetch_model(own))
+        captioner = Captioner(loaded, folder, saved, encoder, bool(spec and spec.model.trust_remote_code))
+        for path in options.images:
+            caption = captioner.caption(open_image(path), options.prompt, options.max_new_tokens)
+            print(f"{path}: {caption}" if len(options.images) > 1 else caption, flush=True)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="lexp caption", description="Describe images with a trained model.")
+    parser.add_argument("cell", type=Path, metavar="CELL", help="a cell's folder, or one that lexp merge wrote")
+    parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE")
+    parser.add_argument("--prompt", help="the text that follows the image; by default the one used in training")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="by default twice the longest trained answer")
+    return parser

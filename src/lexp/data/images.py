@@ -1,0 +1,90 @@
+"""Decode each image once, into a cache that every cell shares, so that a step only copies bytes."""
+
+import hashlib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lexp.data.cache import cached
+from lexp.data.examples import Pictured
+from lexp.data.formats.row import Reading
+from lexp.data.reader import read_examples, start_reading
+from lexp.spec.digest import file_digest
+from lexp.spec.inputs import DataFile
+from lexp.spec.schema import Spec
+from lexp.vision.decode import ImageError, open_image
+
+if TYPE_CHECKING:
+    from lexp.vision.encoder import Encoder
+
+# Raise this whenever the same file would give other pixels.
+_DECODING_VERSION = 1
+_ROWS_AT_ONCE, _MOST_THREADS = 128, 16
+_ROW = np.dtype([("slot", "<u4"), ("content", "<u8")])
+
+_Placed = tuple[Reading, int, Path | bytes]
+
+
+class ImageStore:
+    """The image of each row of some files. One that several rows share is kept once."""
+
+    def __init__(self, files: Sequence[DataFile], spec: Spec, encoder: "Encoder") -> None:
+        key = [_DECODING_VERSION, encoder.preparation, spec.data.image, [file.digest for file in files]]
+        folder = cached("pixels", key, partial(_write, files, spec, encoder))
+        self.tokens = encoder.tokens
+        self._file, self._shape = folder / "pixels.bin", encoder.intake.shape
+        self._rows = np.fromfile(folder / "rows.bin", dtype=_ROW)
+
+    def content(self, row: int) -> int:
+        """A hash of the image's file."""
+        return int(self._rows["content"][row])
+
+    def pixels(self, rows: NDArray[np.integer]) -> NDArray[np.uint8]:
+        """Read and not mapped, since mapped pages would count as a CPU cell's memory."""
+        size = math.prod(self._shape)
+        images = [np.fromfile(self._file, np.uint8, size, offset=int(slot) * size) for slot in self._rows["slot"][rows]]
+        return np.stack(images).reshape(-1, *self._shape)
+
+
+def _write(files: Sequence[DataFile], spec: Spec, encoder: "Encoder", folder: Path) -> None:
+    rows, slots, placed = [], dict[int, int](), _images(files, spec)
+    threads = min(_MOST_THREADS, os.cpu_count() or 1)
+    with (folder / "pixels.bin").open("wb") as out, ThreadPoolExecutor(threads) as pool:
+        while chunk := list(islice(placed, _ROWS_AT_ONCE)):
+            new = []
+            for image, content in zip(chunk, pool.map(_content, chunk), strict=True):
+                if content not in slots:
+                    slots[content] = len(slots)
+                    new.append(image)
+                rows.append((slots[content], content))
+            out.writelines(pool.map(partial(_decoded, encoder), new))
+    np.array(rows, dtype=_ROW).tofile(folder / "rows.bin")
+
+
+def _images(files: Sequence[DataFile], spec: Spec) -> Iterator[_Placed]:
+    for file in files:
+        reading = start_reading(file.path, spec, is_only_file=len(files) == 1)
+        for line, example in read_examples(reading, spec.data):
+            assert isinstance(example, Pictured)
+            yield reading, line, example.image
+
+
+def _content(placed: _Placed) -> int:
+    *_, image = placed
+    return int((hashlib.sha256(image).hexdigest() if isinstance(image, bytes) else file_digest(image))[:16], 16)
+
+
+def _decoded(encoder: "Encoder", placed: _Placed) -> bytes:
+    reading, line, image = placed
+    try:
+        return encoder.pixels(open_image(image)).tobytes()
+    except ImageError as problem:
+        raise reading.error(line, f"{'the image' if isinstance(image, bytes) else image} {problem}") from None

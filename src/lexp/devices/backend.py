@@ -1,0 +1,166 @@
+"""One interface over torch's device modules, for memory, synchronisation and facts."""
+
+import importlib
+import os
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from lexp.spec.errors import UnsupportedError
+
+_GAUDI_PACKAGE = "habana_frameworks"
+
+
+class Usage(NamedTuple):
+    """In bytes."""
+
+    now: int
+    peak: int
+
+
+class Backend:
+    """A device whose module is like `torch.cuda`: NVIDIA's, AMD's under ROCm, and Intel's XPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @property
+    def module(self) -> Any:
+        return getattr(torch, self.device.type)
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.device.type == "cuda" and not torch.version.hip
+
+    def count(self) -> int:
+        """How many of this kind there are."""
+        return int(self.module.device_count()) if self.module.is_available() else 0
+
+    def name(self) -> str:
+        return str(self.module.get_device_name(self.device))
+
+    def uuid(self) -> str | None:
+        """As NVIDIA's tools name a card."""
+        return f"GPU-{self.module.get_device_properties(self.device).uuid}" if self.is_nvidia else None
+
+    def total_bytes(self) -> int:
+        return int(self.module.get_device_properties(self.device).total_memory)
+
+    def has_bf16_units(self) -> bool:
+        return bool(self.module.is_bf16_supported(including_emulation=False))
+
+    def select(self) -> None:
+        self.module.set_device(self.device)
+
+    def synchronize(self) -> None:
+        self.module.synchronize(self.device)
+
+    def live(self) -> Usage | None:
+        """Live tensors, with their peak since `reset_peaks`. None if the allocator keeps no such count."""
+        return Usage(self.module.memory_allocated(self.device), self.module.max_memory_allocated(self.device))
+
+    def held(self) -> Usage | None:
+        """What the allocator has taken from the device. None where that is the process's resident memory."""
+        return Usage(self.module.memory_reserved(self.device), self.module.max_memory_reserved(self.device))
+
+    def reset_peaks(self) -> None:
+        self.module.reset_peak_memory_stats(self.device)
+
+    def cap(self, limit: int) -> bool:
+        """Make the allocator raise beyond this many bytes, if it can."""
+        self.module.set_per_process_memory_fraction(min(1.0, limit / self.total_bytes()), self.device)
+        return True
+
+
+class _Gaudi(Backend):
+    @property
+    def module(self) -> Any:
+        if not hasattr(torch, "hpu"):
+            importlib.import_module(f"{_GAUDI_PACKAGE}.torch")
+        return super().module
+
+    def count(self) -> int:
+        return super().count() if hasattr(torch, "hpu") or find_spec(_GAUDI_PACKAGE) else 0
+
+    def total_bytes(self) -> int:
+        return int(self.module.memory_stats(self.device)["Limit"])
+
+    def has_bf16_units(self) -> bool:
+        return bool(self.module.is_bf16_supported())
+
+    def select(self) -> None:
+        if os.environ.get("PT_HPU_LAZY_MODE", "0") != "0":
+            raise UnsupportedError("Gaudi's lazy mode needs its steps marked by hand. Set PT_HPU_LAZY_MODE=0.")
+        super().select()
+
+    def synchronize(self) -> None:
+        self.module.synchronize()
+
+    def held(self) -> Usage | None:
+        """It takes the whole device as one pool, so its `memory_reserved` is always the total."""
+        return self.live()
+
+    def cap(self, limit: int) -> bool:
+        return False
+
+
+class _Cpu(Backend):
+    def name(self) -> str:
+        return str(torch.cpu.get_capabilities().get("cpu_name") or os.uname().machine)
+
+    def total_bytes(self) -> int:
+        return psutil.virtual_memory().total
+
+    def has_bf16_units(self) -> bool:
+        return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+
+    def live(self) -> None:
+        return None
+
+    def held(self) -> Usage | None:
+        return None
+
+    def cap(self, limit: int) -> bool:
+        return False
+
+
+class _Apple(_Cpu):
+    """It shares the processor's name and memory, and keeps no peaks."""
+
+    def name(self) -> str:
+        return f"{super().name()} GPU"
+
+    def total_bytes(self) -> int:
+        return int(self.module.recommended_max_memory())
+
+    def has_bf16_units(self) -> bool:
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+
+    def select(self) -> None:
+        """There is only one."""
+
+    def synchronize(self) -> None:
+        self.module.synchronize()
+
+    def held(self) -> Usage:
+        return Usage(now := self.module.driver_allocated_memory(), now)
+
+    def cap(self, limit: int) -> bool:
+        self.module.set_per_process_memory_fraction(min(2.0, limit / self.total_bytes()))
+        return True
+
+
+BACKENDS: dict[str, type[Backend]] = {"cuda": Backend, "xpu": Backend, "hpu": _Gaudi, "mps": _Apple, "cpu": _Cpu}
+"""In the order that `hardware=auto` prefers."""
+
+
+def backend_of(device: torch.device | str) -> Backend:
+    device = torch.device(device)
+    return BACKENDS.get(device.type, Backend)(device)
+
+
+def may_be_intel() -> bool:
+    """Whether XPU or Gaudi software is installed. Unlike counting the devices, this wakes no driver."""
+    return bool(torch.version.xpu or find_spec(_GAUDI_PACKAGE))

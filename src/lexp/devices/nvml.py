@@ -1,0 +1,52 @@
+"""What NVIDIA's driver knows of a card, beyond torch's allocator."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from lexp.devices.backend import Backend
+
+
+class Card:
+    """A reading that the card or its driver does not offer is None."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._handle = None
+        try:
+            import pynvml
+        except ImportError:
+            return
+        self._nvml = pynvml
+        try:
+            pynvml.nvmlInit()
+            # NVML's own numbering ignores CUDA_VISIBLE_DEVICES.
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(backend.uuid())
+        except pynvml.NVMLError:
+            return
+
+    def used_bytes(self) -> int | None:
+        """By every process, with their contexts and paged state."""
+        return self._read(lambda nvml, card: nvml.nvmlDeviceGetMemoryInfo(card, nvml.nvmlMemory_v2).used)
+
+    def milliwatts(self) -> int | None:
+        return self._read(lambda nvml, card: nvml.nvmlDeviceGetPowerUsage(card))
+
+    def millijoules(self) -> int | None:
+        """Since the driver was loaded. Cards before Volta do not count them."""
+        return self._read(lambda nvml, card: nvml.nvmlDeviceGetTotalEnergyConsumption(card))
+
+    def other_processes(self) -> int | None:
+        def count(nvml: Any, card: Any) -> int:
+            listed = [process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(card)]
+            # In a container, NVML lists this process under the host's number for it.
+            return len(listed) - (listed.count(os.getpid()) or bool(listed))
+
+        return self._read(count)
+
+    def _read(self, ask: Callable[[Any, Any], int]) -> int | None:
+        if self._handle is None:
+            return None
+        try:
+            return int(ask(self._nvml, self._handle))
+        except self._nvml.NVMLError:
+            return None

@@ -1,0 +1,1 @@
+"""Other tools' results, read into cells and written from them. One module knows each format."""

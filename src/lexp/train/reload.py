@@ -1,0 +1,63 @@
+"""Load what a cell trained: as it was, or with its adapter merged in."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+
+from lexp.data.micro_batch import MicroBatch
+from lexp.data.store import load_examples
+from lexp.devices.backend import BACKENDS, backend_of
+from lexp.devices.precision import DTYPES, Placement
+from lexp.evaluation.losses import losses_on
+from lexp.methods.saved import merged
+from lexp.models.load import load_config, load_weights
+from lexp.ops.forward import Forward
+from lexp.results.folder import CellFolder
+from lexp.spec.groups import ModelSpec, Quantization
+from lexp.spec.inputs import ModelFiles
+from lexp.spec.schema import Spec
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    placement: Placement
+
+    def held_out_loss(self, examples_file: Path) -> float:
+        batches = (MicroBatch.of([example]) for example in load_examples(examples_file))
+        return losses_on(Forward(self.model.eval(), self.placement), batches).mean
+
+
+def merge_cell(cell: CellFolder, spec: Spec, base: ModelFiles, *, dequantize: bool) -> Loaded:
+    """With `dequantize`, the base is quantised as in training and then expanded again."""
+    quantize = spec.quantization if dequantize else "none"
+    model, placement = _base(cell, spec, base, quantize)
+    if quantize != "none":
+        model = model.dequantize(dtype=placement.products)
+    return Loaded(merged(model, cell.weights), placement)
+
+
+def with_its_adapter(cell: CellFolder, spec: Spec, base: ModelFiles) -> Loaded:
+    model, placement = _base(cell, spec, base, spec.quantization)
+    return Loaded(PeftModel.from_pretrained(model, cell.weights), placement)
+
+
+def whole_model(model: ModelSpec, files: ModelFiles) -> Loaded:
+    assert files.folder is not None
+    config = load_config(model, files)
+    device = torch.device(next(kind for kind in BACKENDS if backend_of(kind).count()))
+    placement = Placement(device, config.dtype or torch.float32)
+    return Loaded(load_weights(model, files.folder, config, placement, trained=False), placement)
+
+
+def _base(cell: CellFolder, spec: Spec, base: ModelFiles, quantize: Quantization) -> tuple[Any, Placement]:
+    """On the kind of device that it was trained on, or on the CPU if this machine has none."""
+    kind = spec.hardware.kind if backend_of(spec.hardware.kind).count() else "cpu"
+    placement = Placement(torch.device(kind), DTYPES[spec.precision.dtype])
+    folder = base.folder if spec.model.pretrained else cell.random_base
+    assert folder is not None
+    config = load_config(spec.model, base)
+    return load_weights(spec.model, folder, config, placement, trained=False, quantize=quantize), placement

@@ -1,0 +1,55 @@
+"""Write a cell's trained weights as Transformers and PEFT load them."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lexp.data.chat_template import give_plain_template
+from lexp.data.corpus import Corpus, Split
+from lexp.data.store import save_examples
+from lexp.methods.base import Method
+from lexp.models.imports import saving
+from lexp.models.sight import save_sight
+from lexp.models.tokenizer import stop_tokens
+from lexp.results import atomic
+from lexp.results.folder import CellFolder
+from lexp.spec.job import Job
+from lexp.train.status import CellStatus
+from lexp.vision.embedder import take_embedder
+from lexp.vision.saved import SavedVision
+
+_EXAMPLES_LOOKED_AT = 1000
+
+
+def save_weights(
+    job: Job, method: Method, model: Any, corpus: Corpus, tokenizer: Callable[[], Any], status: CellStatus
+) -> None:
+    spec, folder = job.spec, CellFolder(job.folder)
+    with atomic.replacing(folder.weights) as scratch, saving():
+        embedder = take_embedder(model)
+        method.save(model, scratch)
+        if corpus.encoder is not None:
+            save_sight(embedder, corpus.encoder, scratch, random_seed=None if spec.vision.id else spec.seed)
+            _write_how_to_caption(job, corpus.train, tokenizer(), scratch)
+        status.measure({"file_size_bytes": sum(file.stat().st_size for file in scratch.glob("*.safetensors"))})
+        if job.inputs.model.has_tokenizer:
+            if corpus.train.store.facts.has_chat:
+                give_plain_template(tokenizer())
+            tokenizer().save_pretrained(scratch)
+    if not spec.method.trains_base and corpus.encoder is None:
+        save_examples(folder.held_out_tokens, [corpus.held_out[n] for n in range(len(corpus.held_out))])
+
+
+def _write_how_to_caption(job: Job, split: Split, tokenizer: Any, folder: Path) -> None:
+    prompts, answers = zip(*map(split.store.question, split.usable[:_EXAMPLES_LOOKED_AT]), strict=True)
+    vision, encoder = job.spec.vision, job.inputs.encoder
+    if vision.id and encoder and encoder.is_local:
+        vision = vision.model_copy(update={"id": str(encoder.folder)})
+    SavedVision(
+        vision=vision,
+        encoder_revision=encoder.revision if encoder else None,
+        is_chat=split.store.facts.has_chat,
+        prompt=prompts[0] if all(prompt == prompts[0] for prompt in prompts) else None,
+        stops=stop_tokens(tokenizer, list(answers)),
+        longest_answer=max(map(len, answers)),
+    ).write(folder)

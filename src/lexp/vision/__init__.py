@@ -1,0 +1,1 @@
+"""Image to text: a frozen encoder and a trained projection, whose output stands among the tokens."""
