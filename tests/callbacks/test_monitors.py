@@ -57,6 +57,7 @@ def test_every_step_reaches_a_stock_mlflow_logger(project):
 
     summary = logger.experiment.get_run(logger.run_id).data.metrics
     assert series("tokens") == [2 * (12 + 5)] * 4
+    assert series("padded_tokens") == [2 * (12 + 12)] * 4
     assert summary["tokens_per_sec"] == pytest.approx(3 * 34 / sum(series("step_time_sec")[1:]))
     assert summary["samples_per_sec"] == pytest.approx(summary["tokens_per_sec"] * 4 / 34)
     assert summary["mfu"] == pytest.approx(summary["model_tflops"] / 2)

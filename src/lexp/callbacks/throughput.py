@@ -24,11 +24,11 @@ class ThroughputMonitor(Monitor):
     def count_batch(self, pl_module: LightningModule, batch: Any) -> None:
         work = workload_of(pl_module, batch)
         self._step.update(tokens=sum(work.lengths), samples=len(work.lengths), images=work.images)
+        self._step.update(padded=sum(work.computed_lengths or work.lengths))
 
     def measure(self, trainer: Trainer, step: TimedStep) -> dict[str, float | None]:
-        tokens, samples, images = over_ranks(
-            trainer, [self._step.pop(n) for n in ("tokens", "samples", "images")], "sum"
-        )
+        counts = [self._step.pop(name) for name in ("tokens", "padded", "samples", "images")]
+        tokens, padded, samples, images = over_ranks(trainer, counts, "sum")
         self._totals["seconds_with_warmup"] += step.seconds
         if not step.warmup:
             amounts = {"steps": 1, "tokens": tokens, "samples": samples, "images": images, "seconds": step.seconds}
@@ -36,6 +36,7 @@ class ThroughputMonitor(Monitor):
                 self._totals[name] += amount
         return {
             "tokens": tokens,
+            "padded_tokens": padded,
             "samples": samples,
             "step_time_sec": step.seconds,
             "tokens_per_sec": tokens / step.seconds,

@@ -61,6 +61,19 @@ def count_parameters(module: nn.Module) -> dict[str, int]:
     }
 
 
+def dimensions_of(model: Any) -> dict[str, int]:
+    """What other tools' FLOP formulas ask of a model."""
+    blocks, (vocabulary, width) = find_blocks(model), model.get_input_embeddings().weight.shape
+    tables = {id(module.weight): module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    return {
+        "layers": len(blocks),
+        "width": width,
+        "vocabulary": vocabulary,
+        "block_matrix_params": sum(logical_size(p) for block in blocks for p in block.parameters() if p.ndim >= 2),
+        "embedding_params": sum(map(logical_size, tables.values())),
+    }
+
+
 def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The list of layers that holds most of the language model's weights."""
     transformer = find_transformer(model) or model

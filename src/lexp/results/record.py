@@ -31,6 +31,10 @@ class Result(BaseModel):
     """Each rank's memory, under a strategy."""
     predicted_bytes: dict[str, int] = {}
     """The predicted peak's weights, gradients, optimizer state, activations and logits."""
+    dimensions: dict[str, int] = {}
+    """The model's layers, width, vocabulary, and parameters in its blocks' matrices and in its embeddings."""
+    source: str | None = None
+    """The format that it was imported from. Its `spec` then holds only what that says."""
     spec: dict[str, Any] = {}
     environment: dict[str, Any] = {}
     cell: str = ""

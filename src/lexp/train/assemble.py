@@ -18,7 +18,7 @@ from lexp.models.imports import saving
 from lexp.models.load import load_config, load_weights, random_model
 from lexp.models.quantize import with_quantised_layers
 from lexp.models.sight import give_sight
-from lexp.models.structure import count_parameters, find_transformer, learned_prompt, position_limit
+from lexp.models.structure import count_parameters, dimensions_of, find_transformer, learned_prompt, position_limit
 from lexp.ops.arrange import Levers, arrange
 from lexp.ops.fast_path import FastPath
 from lexp.ops.forward import Forward
@@ -41,6 +41,7 @@ class Assembled(NamedTuple):
 
     engine: Engine
     parameters: dict[str, int]
+    dimensions: dict[str, int]
     flops: FlopCount
 
 
@@ -122,7 +123,7 @@ def assemble(
         with_sight(model, job, corpus, replace(placement, device=torch.device("meta")), weightless=True)
         if whole is not None:
             with_sight(whole, job, corpus, on_host, weightless=bool(stand_in))
-    assembled = Assembled(engine, count_parameters(model), flops)
+    assembled = Assembled(engine, count_parameters(model), dimensions_of(model), flops)
     engine.adopt(forward, source)
     seed_everything(own_seed(spec.seed, job.seat), verbose=False)
     return assembled

@@ -74,6 +74,7 @@ def _train(job: Job, status: CellStatus) -> None:
     method = build_method(spec)
     assembled = assemble(job, method, corpus, status.draft.note, engine)
     module = LanguageModel(assembled, method, corpus, spec)
+    status.draft.dimensions = assembled.dimensions
     status.measure(assembled.parameters)
     if spec.hardware.kind == "cpu":
         keep_freed_memory()
