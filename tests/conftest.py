@@ -98,3 +98,9 @@ def public_data():
     if not os.environ.get("LEXP_TEST_DATA"):
         pytest.skip("LEXP_TEST_DATA names no folder of public data")
     return Path(os.environ["LEXP_TEST_DATA"]) / "data"
+
+
+@pytest.fixture(scope="session")
+def published(public_data):
+    """The five studies' own output."""
+    return public_data.parent / "reference"

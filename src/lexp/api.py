@@ -63,11 +63,13 @@ def _frame(cells: Iterable["CellFolder"]) -> "DataFrame":
 
     rows = []
     settings: dict[str, object] = {}
+    metrics: dict[str, object] = dict.fromkeys(METRICS)
     about = ["overrides", "notes", "mlflow_run_id"]
     for cell in cells:
         if (result := cell.result()) is not None:
             settings |= (own := flat_settings(result.spec))
+            metrics |= result.metrics
             described = result.model_dump(include={"status", "error", *about})
             rows.append(described | own | result.metrics | {"folder": str(cell.path)})
-    frame = DataFrame(rows, columns=["status", "error", *settings, *METRICS, *about, "folder"])
-    return frame.astype(dict.fromkeys(METRICS, float))
+    frame = DataFrame(rows, columns=["status", "error", *settings, *metrics, *about, "folder"])
+    return frame.astype(dict.fromkeys(metrics, float))

@@ -19,9 +19,9 @@ def test_five_epochs_make_the_studys_steps(tmp_path):
     assert (Steps(corpus.train, job.spec).total, job.spec.global_batch, job.spec.log_every) == (1225, 40, 10)
 
 
-def test_the_rate_is_the_studys_at_every_line(tmp_path, public_data):
+def test_the_rate_is_the_studys_at_every_line(tmp_path, published):
     spec = job_for("experiment=trainer_epochs model=tiny", tmp_path).spec
-    history = json.loads((public_data.parent / "reference/trainer_state.json").read_text())["log_history"][:-1]
+    history = json.loads((published / "trainer_state.json").read_text())["log_history"][:-1]
     rates = [spec.learning_rate * rate_factor(spec, line["step"], 1225) for line in history]
     assert rates == pytest.approx([line["learning_rate"] for line in history])
 

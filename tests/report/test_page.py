@@ -1,9 +1,11 @@
 """The page, used in a real browser."""
 
+import json
 from itertools import combinations
 
 import pytest
 
+from support import foreign
 from support.browser import chromium
 from support.results import right, write_cell
 
@@ -125,3 +127,22 @@ def test_the_memory_split_stands_beside_the_measured_peak(project, open_report):
     drawn = plotted(page, "split", "plot.data.map((trace) => [trace.name, trace.x])")
     assert drawn == [["weights", [2048, 1024]], ["activations", [6144, 6144]], ["measured", [9216, 9216]]]
     assert plotted(page, "split", "plot.layout.yaxis.ticktext") == ["method=lora", "method=qlora"]
+
+
+def test_the_front_of_pefts_study_is_the_one_found_by_brute_force(project, open_report, published):
+    runs = [json.loads(file.read_text())["train_info"] for file in (published / "peft-results").iterdir()]
+    points = [(run["accelerator_memory_max"] / 2**20, 100 * run["metrics"][-1]["test accuracy"]) for run in runs]
+    front = sorted(p for p in points if not any(q != p and q[0] <= p[0] and q[1] >= p[1] for q in points))
+    project.succeed(f"import {published}/peft-results")
+    page = open_report()
+    assert (len(points), page.inner_text("#count")) == (26, "26 of 26 rows")
+    for axis, values in zip("xy", zip(*front, strict=True), strict=True):
+        assert plotted(page, "pareto", f"plot.data[0].{axis}") == pytest.approx(values, rel=1e-5)
+
+
+@pytest.mark.parametrize("names", [*([name] for name in foreign.SAMPLES), list(foreign.SAMPLES)], ids=" ".join)
+def test_imports_are_drawn(project, open_report, names):
+    for name in names:
+        project.write(f"logs/{name}.txt", foreign.SAMPLES[name]())
+    project.succeed("import logs")
+    assert len(first_column(open_report())) == len(project.cells())

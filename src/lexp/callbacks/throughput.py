@@ -1,3 +1,4 @@
+import time
 from collections import Counter
 from typing import Any
 
@@ -17,9 +18,14 @@ class ThroughputMonitor(Monitor):
         self._step: Counter[str] = Counter()
         self._devices = 1
         self._totals = dict.fromkeys(("steps", "tokens", "samples", "images", "seconds", "seconds_with_warmup"), 0.0)
+        self._totals["elapsed"] = 0.0
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._devices = trainer.world_size
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._began = time.perf_counter() - self._totals["elapsed"]
+        super().on_train_start(trainer, pl_module)
 
     def count_batch(self, pl_module: LightningModule, batch: Any) -> None:
         work = workload_of(pl_module, batch)
@@ -30,6 +36,7 @@ class ThroughputMonitor(Monitor):
         counts = [self._step.pop(name) for name in ("tokens", "padded", "samples", "images")]
         tokens, padded, samples, images = over_ranks(trainer, counts, "sum")
         self._totals["seconds_with_warmup"] += step.seconds
+        self._totals["elapsed"] = time.perf_counter() - self._began
         if not step.warmup:
             amounts = {"steps": 1, "tokens": tokens, "samples": samples, "images": images, "seconds": step.seconds}
             for name, amount in amounts.items():
@@ -39,6 +46,7 @@ class ThroughputMonitor(Monitor):
             "padded_tokens": padded,
             "samples": samples,
             "step_time_sec": step.seconds,
+            "elapsed_sec": self._totals["elapsed"],
             "tokens_per_sec": tokens / step.seconds,
             "tokens_per_sec_per_device": tokens / step.seconds / self._devices,
             "samples_per_sec": samples / step.seconds,

@@ -1,25 +1,48 @@
-"""`lexp export`: the comparison table in another format."""
+"""`lexp export`: results in another tool's format, or the comparison table as CSV or Markdown."""
 
 import argparse
+import sys
+from functools import partial
 from pathlib import Path
 
 from lexp.cli.output import write_output
+from lexp.interop.finished import FinishedCell
+from lexp.interop.formats import FORMATS
+from lexp.interop.writing import export_files
 from lexp.report.comparison import Comparison
 from lexp.report.entries import load_runs
 from lexp.report.export import as_csv, as_markdown
+from lexp.spec.errors import InputError
 
-_FORMATS = {"csv": as_csv, "markdown": as_markdown}
+_TABLES = {"csv": as_csv, "markdown": as_markdown}
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="lexp export", description="Write the comparison table in another format.")
+    about = "Write results in another tool's format, or their table as CSV or Markdown."
+    parser = argparse.ArgumentParser(prog="lexp export", description=about)
     parser.add_argument("paths", nargs="*", type=Path, default=[Path("multirun")], metavar="PATH")
-    parser.add_argument("--format", choices=_FORMATS, required=True)
-    parser.add_argument("--out", type=Path, metavar="FILE", help="by default, standard output")
+    parser.add_argument("--format", choices=[*_TABLES, *FORMATS], required=True)
+    parser.add_argument("--out", metavar="PATH", help="a file, or a folder for several; by default, standard output")
     options = parser.parse_intermixed_args(arguments)
-    text = _FORMATS[options.format](Comparison(load_runs(options.paths)))
-    if options.out:
-        write_output(options.out, text)
+    runs, say = load_runs(options.paths), partial(print, file=sys.stderr)
+    if options.format in _TABLES:
+        _write(_TABLES[options.format](Comparison(runs)), options.out)
+        return 0
+    files = export_files(FORMATS[options.format], [FinishedCell(run.folder, run.result) for run in runs], say)
+    names_a_folder = options.out and (options.out.endswith("/") or Path(options.out).is_dir())
+    if len(files) == 1 and not names_a_folder:
+        _write(files.popitem()[1], options.out)
+        return 0
+    if not options.out or Path(options.out).is_file():
+        raise InputError(f"{options.format} has a file for each of these {len(files)} cells. Name a folder with --out.")
+    for name, text in files.items():
+        write_output(Path(options.out, name), text)
+        say(f"Wrote {Path(options.out, name)}")
+    return 0
+
+
+def _write(text: str, out: str | None) -> None:
+    if out:
+        write_output(Path(out), text)
     else:
         print(text, end="")
-    return 0

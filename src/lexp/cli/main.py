@@ -14,7 +14,8 @@ SUBCOMMANDS = {
     "tune": "find the fastest micro-batch and memory levers that fit",
     "preview": "show examples as tokenised, and which tokens are trained",
     "report": "write one HTML page that compares results",
-    "export": "write the comparison table as CSV or Markdown",
+    "import": "read other tools' logs into results and MLflow",
+    "export": "write results in another tool's format, or their table as CSV or Markdown",
     "merge": "write a standalone model from a cell's adapter",
     "caption": "describe images with a cell that was trained on them",
     "sync": "deliver to MLflow whatever results it lacks",
@@ -54,4 +55,4 @@ def _choose(arguments: list[str]) -> tuple[str, list[str]]:
     if word not in SUBCOMMANDS:
         hint = suggestion(word, SUBCOMMANDS) or " Settings are written KEY=VALUE; see lexp --help."
         raise InputError(f"Unknown command '{word}'.{hint}")
-    return word, rest
+    return "import_logs" if word == "import" else word, rest

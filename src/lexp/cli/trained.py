@@ -16,6 +16,8 @@ def finished_cell(path: Path) -> tuple[CellFolder, Result]:
     result = cell.result()
     if result is None:
         raise InputError(f"{path} is not a finished cell: it has no result.json. Name a folder under multirun/.")
+    if result.source:
+        raise InputError(f"{path} was imported from {result.source}, so it has no weights.")
     if result.status != "ok":
         raise InputError(f"{path} ended as {result.status}, so it has no trained weights.")
     if not cell.weights.is_dir():

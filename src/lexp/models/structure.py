@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from lexp.spec.errors import UnsupportedError
 from lexp.vision.embedder import embedder_of
@@ -47,7 +47,7 @@ def learned_prompt(model: nn.Module) -> LearnedPrompt:
     return LearnedPrompt(config.num_virtual_tokens, 0 if in_cache else config.num_virtual_tokens)
 
 
-def logical_size(parameter: nn.Parameter) -> int:
+def logical_size(parameter: Tensor) -> int:
     """The number of weights, though 4-bit storage packs two into an element."""
     quant_state = getattr(parameter, "quant_state", None)
     return int(quant_state.shape.numel()) if quant_state is not None else parameter.numel()

@@ -22,13 +22,13 @@ def answer(comparison: Comparison) -> list[str]:
         best, *tied = comparison.leaders
         sentences.append(f"Best quality: {best.label}, with {quality_of(comparison, best)}{_ties(tied)}.")
     for title, metric, unit in (("Fastest", "tokens_per_sec", " tokens/s"), ("Smallest", "memory_peak_bytes", "")):
-        if order := ranked(comparison.entries, metric):
+        if order := ranked(comparison.rivals, metric):
             clear = comparison.best[metric]
             doubt = _ties(clear[1:]) if clear or len(order) == 1 else ", though not beyond the noise"
             sentences.append(
                 f"{title}: {order[0].label}, at {MEASURES[metric].show(order[0].value(metric))}{unit}{doubt}."
             )
-    return sentences
+    return sentences or ["None of these results is ranked. The table has their figures."]
 
 
 def best_within(comparison: Comparison, limit: int) -> str:

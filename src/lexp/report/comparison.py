@@ -7,7 +7,7 @@ import numpy as np
 
 from lexp.report import statistics
 from lexp.report.entries import Entry, Run, collapse_seeds
-from lexp.report.measures import ONLY_IF_MEASURED, TABLE_METRICS
+from lexp.report.measures import ONLY_IF_MEASURED, TABLE_METRICS, is_foreign
 from lexp.report.ranking import cheapest, peaks_differ, ranked, relative_gap
 from lexp.report.scaling import SCALING, add_scaling, devices_of
 from lexp.report.statistics import Estimate
@@ -17,6 +17,7 @@ Verdict = Literal["best", "tied", "worse", "other rate"]
 # A paired test would find even rounding significant. With one seed, this also stands in for the seeds' noise.
 _MIN_LOSS_GAP = {"one seed": 5e-3, "several": 1e-4}
 _SCORED_ON = {"eval_loss": ("held_out",), "accuracy": ("questions", "scorer", "max_new_tokens")}
+_WHAT_IMPORTS_HAVE = ("memory_reserved_max_bytes", "train_loss", "step_time_sec")
 _TRAINED_WITH = {"training_data": "training data", "tokenizer": "tokenizer", "budget": "number of examples trained on"}
 
 
@@ -33,18 +34,25 @@ class Comparison:
         self.verdicts: dict[Entry, Verdict] = {}
         self.gaps: dict[Entry, Estimate] = {}
         """Each row's quality minus the best one's."""
-        finished = [entry for entry in self.entries if entry.ok]
-        self.quality = "accuracy" if finished and all(entry.has("accuracy") for entry in finished) else "eval_loss"
+        self.rivals = self._rivals()
+        """The rows that may be called best at something."""
+        finished = [entry for entry in self.rivals if entry.ok]
+        judged = finished or [entry for entry in self.entries if entry.has("accuracy")]
+        self.quality = "accuracy" if judged and all(entry.has("accuracy") for entry in judged) else "eval_loss"
         scored = [
             entry
             for entry in ranked(finished, "eval_loss")
             if "global_batch_asked" not in entry.first.environment and not entry.first.spec.get("trial")
         ]
-        tuned = self._tuned(scored)
+        is_imported = any(entry.first.source for entry in finished)
+        tuned = ranked(finished, self.quality) if is_imported else self._tuned(scored)
         self.ranking = sorted(tuned, key=self._place) if self._comparable(tuned) else []
         """Best first. Empty if the rows cannot be compared."""
-        self._test_against_the_best()
-        self.best = cheapest(self.entries) | {self.quality: self.leaders if "worse" in self.verdicts.values() else []}
+        if not is_imported:
+            self._test_against_the_best()
+        elif len(self.ranking) > 1:
+            self.warnings.append("Imported results hold no scores for each question, so their gaps may be noise.")
+        self.best = cheapest(self.rivals) | {self.quality: self.leaders if "worse" in self.verdicts.values() else []}
         self.untrained = _untrained(finished)
         if peaks_differ(finished):
             self.best["mfu"] = []
@@ -52,7 +60,7 @@ class Comparison:
 
     @property
     def leaders(self) -> list[Entry]:
-        return [entry for entry in self.ranking if self.verdicts.get(entry) != "worse"]
+        return [entry for entry in self.ranking if self.verdicts.get(entry) != "worse"][: None if self.verdicts else 1]
 
     @property
     def has_seeds(self) -> bool:
@@ -62,6 +70,10 @@ class Comparison:
     def metrics(self) -> list[str]:
         """The table's columns."""
         shown = [m for m in TABLE_METRICS if m not in ONLY_IF_MEASURED or any(e.has(m) for e in self.entries)]
+        if imports := [entry for entry in self.entries if entry.first.source]:
+            shown += [metric for metric in _WHAT_IMPORTS_HAVE if any(entry.has(metric) for entry in imports)]
+            shown += dict.fromkeys(name for entry in imports for name in entry.estimates if is_foreign(name))
+            shown = [metric for metric in shown if any(metric in entry.estimates for entry in self.entries)]
         has_layouts = any(devices_of(entry) > 1 for entry in self.entries)
         return [metric for metric in shown if has_layouts or metric != "tokens_per_sec_per_device"]
 
@@ -73,21 +85,32 @@ class Comparison:
             if not all(len(entry.runs) > 1 for entry in self.ranking):
                 found[-1] += " One seed cannot show the noise between seeds; seed=0,1,2 does."
         intervals = ["± is over seeds"] * self.has_seeds + ["[ ] is over questions and seeds"] * (
-            "accuracy" in self.metrics
+            "accuracy" in self.metrics and not all(entry.first.source for entry in self.entries)
         )
         if intervals:
             found.append(f"Intervals are 95%: {', and '.join(intervals)}.")
+        if any(map(is_foreign, self.metrics)):
+            found.append("A figure named after its source has that tool's definition, and is not ranked.")
         if SCALING in self.metrics:
             found.append("Scaling efficiency is the speed on each device, over that on the fewest devices tried.")
         if "other rate" in self.verdicts.values():
             found.append("Each setting competes with the learning rate that gave it the lowest held-out loss.")
         return found
 
+    def _rivals(self) -> list[Entry]:
+        """Another tool ran on its own data and by its own rules, so only rows of one source compete."""
+        sources = {entry.first.source for entry in self.entries}
+        if len(sources) == 1:
+            return self.entries
+        what = "only lexp's own are ranked" if None in sources else "none is ranked. Report on one source for that"
+        self.warnings.append(f"These results come from different tools, so {what}.")
+        return [entry for entry in self.entries if not entry.first.source]
+
     def _place(self, entry: Entry) -> tuple[float, ...]:
         """Of rows that differ only by rounding, as those of two batch sizes do, the faster comes first."""
         accuracy = entry.value("accuracy") if self.quality == "accuracy" else 0
         speed = entry.value("tokens_per_sec") if entry.has("tokens_per_sec") else 0
-        return -accuracy, round(entry.value("eval_loss"), 4), -speed
+        return -accuracy, round(entry.value("eval_loss"), 4) if entry.has("eval_loss") else 0, -speed
 
     def _tuned(self, by_loss: Sequence[Entry]) -> list[Entry]:
         """Test scores play no part in this."""

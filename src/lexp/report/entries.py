@@ -54,6 +54,11 @@ class Entry:
         return self.first.status == "ok"
 
     @property
+    def method(self) -> str:
+        """An import that names none goes by its source."""
+        return str(self.runs[0].settings.get("method", self.first.source))
+
+    @property
     def label(self) -> str:
         return label(self.settings)
 
@@ -89,7 +94,7 @@ class Entry:
     @property
     def notes(self) -> list[str]:
         error = self.first.error
-        if self.first.status == "failed":
+        if self.first.status == "failed" and not self.first.source:
             error = f"{error} Log: {self.runs[0].folder.log_file}"
         return list(dict.fromkeys([*([error] if error else []), *(n for run in self.runs for n in run.result.notes)]))
 
@@ -117,7 +122,7 @@ def load_runs(paths: Sequence[Path]) -> list[Run]:
 def collapse_seeds(runs: Iterable[Run]) -> list[Entry]:
     groups: dict[object, list[Run]] = {}
     for run in runs:
-        key, repeat = run.alike("seed") if run.result.status == "ok" else run, 0
+        key, repeat = run.alike("seed") if run.result.status == "ok" and not run.result.source else run, 0
         # The same seed run twice is no new sample.
         while any(other.settings["seed"] == run.settings["seed"] for other in groups.get((key, repeat), [])):
             repeat += 1
@@ -134,6 +139,7 @@ def _described(entry: Entry, several_seeds: bool) -> dict[str, str]:
     typed = typed_settings(entry.first.overrides, entry.first.spec.get("label"))
     if several_seeds and entry.ok:
         typed.pop("seed", None)
+    typed = {"source": entry.first.source or "lexp"} | typed
     return {key: value for key, value in typed.items() if key not in ("name", "output_dir", "rerun")}
 
 
@@ -151,10 +157,14 @@ def _told_apart(entries: list[Entry], described: list[dict[str, str]]) -> list[d
         for position, differing in zip(positions, distinguishing(hidden), strict=False):
             described[position] |= differing
     shown = distinguishing(described, order=list(keys))
-    return shown if shown[0] else [{"method": entry.first.spec["method"]["name"]} for entry in entries]
+    if shown[0]:
+        return shown
+    return [
+        own if entry.first.source else {"method": entry.method} for entry, own in zip(entries, described, strict=True)
+    ]
 
 
 def _every_condition(entry: Entry) -> dict[str, str]:
     run = entry.runs[0]
-    about = {key: run.result.environment.get(key) for key in ("device", "training_data")}
+    about = {key: run.result.environment.get(key) for key in ("device", "training_data", "imported_from")}
     return {key: str(value) for key, value in (run.settings | about).items() if key != "seed" and value is not None}

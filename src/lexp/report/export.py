@@ -8,6 +8,7 @@ from typing import Any
 
 from lexp.report.comparison import Comparison
 from lexp.report.grid import grid_of
+from lexp.report.measures import is_foreign
 from lexp.report.scaling import SCALING
 from lexp.results.metrics import METRICS
 
@@ -19,7 +20,7 @@ def as_csv(comparison: Comparison) -> str:
     """A line for each row of the table, with every setting, every metric unrounded, and the ends of intervals."""
     rows: list[dict[str, Any]] = [{"label": row.label} for row in comparison.untrained]
     for entry in comparison.entries:
-        seeds = " ".join(str(run.settings["seed"]) for run in entry.runs)
+        seeds = " ".join(str(run.settings.get("seed", "")) for run in entry.runs)
         about = {"label": entry.label, "status": entry.first.status, "verdict": comparison.verdicts.get(entry)}
         rows.append(about | entry.runs[0].settings | {"seed": seeds})
     leading = dict.fromkeys(["label", "status", "verdict", *(key for row in rows for key in row)])
@@ -37,7 +38,8 @@ def as_csv(comparison: Comparison) -> str:
 
     present = {key for row in rows for key in row}
     figures = [f"{name}{end}" for name in (*METRICS, SCALING, "gap_to_best") for end in ("", "_low", "_high")]
-    columns = [*leading, *(name for name in figures if name in present or name in METRICS), "error", "notes"]
+    foreign = dict.fromkeys(metric for estimates in measured for metric in estimates if is_foreign(metric))
+    columns = [*leading, *(name for name in figures if name in present or name in METRICS), *foreign, "error", "notes"]
     text = io.StringIO()
     csv.writer(text).writerows([list(map(_inert, columns)), *([_inert(row.get(c)) for c in columns] for row in rows)])
     return text.getvalue()

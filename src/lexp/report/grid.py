@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lexp.report.comparison import Comparison
 from lexp.report.entries import Entry
-from lexp.report.measures import MEASURES, show
+from lexp.report.measures import measure_of, show
 
 BEST = "*"
 
@@ -48,4 +48,4 @@ def grid_of(comparison: Comparison) -> Grid:
     if any(comparison.best.values()):
         legend.insert(0, f"{BEST} best, or tied for best, beyond the noise. Losses are held-out.")
     footnotes = [f"[{number}] {note}" for note, number in numbers.items()]
-    return Grid([*keys, *extras], [MEASURES[metric].title for metric in metrics], rows, legend, footnotes)
+    return Grid([*keys, *extras], [measure_of(metric).title for metric in metrics], rows, legend, footnotes)

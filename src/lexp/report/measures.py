@@ -38,7 +38,7 @@ MEASURES = {
     "eval_accuracy": Measure("validation accuracy", HIGHER, _share, "%", 100),
     "train_loss": Measure("training loss", LOWER, _loss),
     "samples_per_sec": Measure("examples/s", HIGHER, show_figure),
-    "step_time_sec": Measure("step time", LOWER, show_figure, "s"),
+    "step_time_sec": Measure("step time", LOWER, lambda seconds: f"{show_figure(seconds)} s", "s"),
     "hardware_tflops": Measure("hardware TFLOPs", HIGHER, show_figure),
     "memory_predicted_bytes": Measure("predicted peak memory", LOWER, show_bytes, "MiB", 2**-20),
     "memory_reserved_max_bytes": Measure("most memory held", LOWER, show_bytes, "MiB", 2**-20),
@@ -61,10 +61,25 @@ ONLY_IF_MEASURED = (
 _WITH_MARGIN = ("eval_loss", "forgetting", "tokens_per_sec")
 
 
+def is_foreign(metric: str) -> bool:
+    """Whether it has another tool's definition, as `peft/train_time` has."""
+    return "/" in metric
+
+
+def measure_of(metric: str) -> Measure:
+    if not is_foreign(metric):
+        return MEASURES[metric]
+    return Measure(metric.replace("/", " ", 1), 0, show_bytes if metric.endswith("_bytes") else _any_size)
+
+
+def _any_size(value: float) -> str:
+    return show_figure(value) if abs(value) < 1e9 else f"{value:.3g}"
+
+
 def show(metric: str, estimate: Estimate | None) -> str:
     if estimate is None:
         return "-"
-    measure, (value, low, high) = MEASURES[metric], estimate
+    measure, (value, low, high) = measure_of(metric), estimate
     if metric.endswith("accuracy") and low is not None and high is not None:
         return f"{measure.show(value)} [{100 * low:.1f}, {100 * high:.1f}]"
     if metric in _WITH_MARGIN and estimate.margin is not None:

@@ -297,9 +297,9 @@ function start() {
   byId("tradeoff").hidden = !metrics.length;
   byId("memory").hidden = !data.rows.some(hasSplit);
   byId("grid").hidden = !metrics.length || axes.length < 2;
-  offer("x", metrics, "memory_peak_bytes");
-  offer("y", metrics, data.quality);
-  offer("heat", metrics, data.quality);
+  offer("x", metrics, data.axes.x);
+  offer("y", metrics, data.axes.y);
+  offer("heat", metrics, data.axes.y);
   offer("heat-rows", axes, axes[0]?.[0]);
   offer("heat-columns", axes, axes[1]?.[0]);
   byId("log").onchange = byId("filter").oninput = draw;

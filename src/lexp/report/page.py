@@ -15,7 +15,7 @@ from lexp.report.comparison import Comparison
 from lexp.report.entries import Entry
 from lexp.report.export import as_csv
 from lexp.report.grid import GridRow, grid_of
-from lexp.report.measures import MEASURES, show
+from lexp.report.measures import MEASURES, is_foreign, measure_of, show
 from lexp.report.statistics import Estimate
 from lexp.results import lines
 from lexp.results.metrics import EVAL_ACCURACY_SERIES, EVAL_LOSS_SERIES
@@ -58,7 +58,7 @@ def _data(comparison: Comparison, memory_limit: int | None) -> dict[str, Any]:
             "ok": entry.ok,
             "status": entry.first.status,
             "settings": entry.settings,
-            "method": entry.first.spec["method"]["name"],
+            "method": entry.method,
             "verdict": comparison.verdicts.get(entry),
             "gap": _gap(comparison, entry),
             "place": places.get(entry),
@@ -77,6 +77,7 @@ def _data(comparison: Comparison, memory_limit: int | None) -> dict[str, Any]:
             if name in measured
         },
         "quality": comparison.quality,
+        "axes": _first_axes(comparison),
         "columns": {"words": grid.word_headings, "figures": grid.figure_headings, "metrics": comparison.metrics},
         "rows": [described(row) for row in grid.rows],
         "legend": grid.legend,
@@ -87,12 +88,26 @@ def _data(comparison: Comparison, memory_limit: int | None) -> dict[str, Any]:
     }
 
 
+def _first_axes(comparison: Comparison) -> dict[str, str]:
+    """Quality against memory. Imports may lack those, so of each axis's choices the one that most rows have."""
+
+    def commonest(*metrics: str) -> str:
+        return max(metrics, key=lambda metric: sum(entry.has(metric) for entry in comparison.entries))
+
+    y = comparison.quality if comparison.ranking else commonest(comparison.quality, "images_per_sec", "tokens_per_sec")
+    memory = commonest("memory_peak_bytes", LIMITED)
+    return {"x": memory if any(entry.has(memory) for entry in comparison.entries) else "step_time_sec", "y": y}
+
+
 def _values(estimates: dict[str, Estimate]) -> dict[str, list[Any]]:
     """Each is the value, the ends of its interval, and its text."""
     return {
-        name: [*(None if end is None else _short(end * MEASURES[name].scale) for end in estimate), show(name, estimate)]
+        name: [
+            *(None if end is None else _short(end * measure_of(name).scale) for end in estimate),
+            show(name, estimate),
+        ]
         for name, estimate in estimates.items()
-        if name in MEASURES
+        if name in MEASURES or is_foreign(name)
     }
 
 
@@ -144,7 +159,7 @@ def _short(value: float) -> float:
 
 
 def _layout(settings: dict[str, Any]) -> str | None:
-    if settings["strategy.engine"] == "auto":
+    if settings.get("strategy.engine", "auto") == "auto":
         return None
     return "{strategy} on {nodes} × {devices} devices, tp {tp}, pp {pp}".format_map(settings)
 
@@ -154,23 +169,25 @@ def _setup(entries: Sequence[Entry]) -> dict[str, list[str]]:
     found: dict[str, Counter[str]] = {}
     runs = [run for entry in entries for run in entry.runs]
     for run in runs:
-        spec, environment = run.result.spec, run.result.environment
+        settings, environment = run.settings, run.result.environment
         revision, budget, threads = (environment.get(key) for key in ("model_revision", "budget", "threads"))
+        model, device = settings.get("model.id") or settings.get("model"), environment.get("device")
         facts = {
-            "Model": (spec["model"]["id"] or spec["model"]["name"]) + (f" at {revision[:12]}" if revision else ""),
-            "Data": spec["data"]["path"] or spec["data"]["name"],
+            "Imported from": run.result.source,
+            "Model": f"{model} at {revision[:12]}" if revision else model,
+            "Data": settings.get("data.path") or settings.get("data"),
             "Training": budget
-            and f"{budget:,} examples, {spec['global_batch']} to a step, {spec['schedule']} schedule",
+            and f"{budget:,} examples, {settings['global_batch']} to a step, {settings['schedule']} schedule",
             "Scorer": environment.get("scorer"),
             "Layout": _layout(run.settings),
-            "Optimizer": spec["optimizer"]["name"],
-            "Precision": spec["precision"]["name"],
-            "Device": str(environment.get("device")) + (f", {threads} threads" if threads else ""),
+            "Optimizer": settings.get("optimizer"),
+            "Precision": settings.get("precision"),
+            "Device": f"{device}, {threads} threads" if threads else device,
             "Versions": ", ".join(f"{name} {version}" for name, version in environment.get("versions", {}).items()),
         }
         for name, fact in facts.items():
             if fact:
-                found.setdefault(name, Counter())[fact] += 1
+                found.setdefault(name, Counter())[str(fact)] += 1
     return {
         name: [fact if count == len(runs) else f"{fact} ({count} of {len(runs)} cells)" for fact, count in seen.items()]
         for name, seen in found.items()

@@ -14,13 +14,13 @@ _MAY_DIFFER = ("devices", "nodes", "tp", "pp", "strategy", "global_batch", "seed
 
 def devices_of(entry: Entry) -> int:
     settings = entry.runs[0].settings
-    return int(settings["devices"] * settings["nodes"])
+    return int(settings.get("devices", 1) * settings.get("nodes", 1))
 
 
 def add_scaling(entries: Sequence[Entry]) -> None:
     """To the estimates of the rows that have a smaller one to go by: of their own strategy, or else the fastest."""
     families: dict[str, list[Entry]] = {}
-    for entry in (entry for entry in entries if entry.has("tokens_per_sec")):
+    for entry in (entry for entry in entries if entry.has("tokens_per_sec") and not entry.first.source):
         same = {key: value for key, value in entry.runs[0].settings.items() if key.partition(".")[0] not in _MAY_DIFFER}
         families.setdefault(digest([same, entry.first.environment.get("device")]), []).append(entry)
     for family in families.values():

@@ -65,6 +65,11 @@ class CellFolder:
         return self.path / "config.yaml"
 
     @property
+    def source_file(self) -> Path:
+        """All that an imported file said of this run."""
+        return self.path / "source.json"
+
+    @property
     def log_file(self) -> Path:
         return self.path / "cell.log"
 

@@ -11,11 +11,12 @@ from lexp.results import atomic
 Line = dict[str, Any]
 
 
-def append(path: Path, line: Mapping[str, Any]) -> None:
-    # JSON has no NaN or infinity.
-    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+def append(path: Path, *lines: Mapping[str, Any]) -> None:
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(finite) + "\n")
+        for line in lines:
+            # JSON has no NaN or infinity.
+            finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+            file.write(json.dumps(finite) + "\n")
 
 
 def read(path: Path) -> list[Line]:

@@ -33,8 +33,6 @@ class Result(BaseModel):
     """The predicted peak's weights, gradients, optimizer state, activations and logits."""
     dimensions: dict[str, int] = {}
     """The model's layers, width, vocabulary, and parameters in its blocks' matrices and in its embeddings."""
-    source: str | None = None
-    """The format that it was imported from. Its `spec` then holds only what that says."""
     spec: dict[str, Any] = {}
     environment: dict[str, Any] = {}
     cell: str = ""
@@ -52,6 +50,11 @@ class Result(BaseModel):
     def _with_every_metric(cls, metrics: dict[str, int | float | None]) -> dict[str, int | float | None]:
         """An earlier release measured fewer."""
         return dict.fromkeys(METRICS) | metrics
+
+    @property
+    def source(self) -> str | None:
+        """The format that it was imported from. Its `spec` then holds only what that file says."""
+        return self.spec.get("source")
 
     def measure(self, figures: Mapping[str, float | None]) -> None:
         for name, value in figures.items():

@@ -11,6 +11,11 @@ _LEFT_OUT = ("model.architecture", "method.rates", "method.quantize", "method.us
 
 def flat_settings(spec: Mapping[str, Any]) -> dict[str, Any]:
     """The settings in use. A group is its option's name, and `lr` includes `lr_scale`."""
+    if "source" in spec:  # An import has only what its file says.
+        given = {key.removesuffix(".name"): value for key, value in flatten(spec).items()}
+        return {
+            key: value for key, value in given.items() if key not in HOUSEKEEPING and value not in (None, "", {}, [])
+        }
     flat = {group: spec[group]["name"] for group in GROUPS}
     recorded = flatten(spec)
     # A result from before a key existed ran as that key's default does.

@@ -20,7 +20,7 @@ def run_name(record: Result) -> str:
     shown = [o for o in record.overrides if o.lstrip("+").partition("=")[0] not in HOUSEKEEPING]
     if label := record.spec.get("label"):
         shown = [label, *(o for o in shown if o.startswith(("seed=", "lr_scale=")))]
-    return " ".join(shown)[:250] or f"method={record.spec['method']['name']}"
+    return " ".join(shown)[:250] or record.source or f"method={record.spec['method']['name']}"
 
 
 def params(record: Result) -> dict[str, str]:

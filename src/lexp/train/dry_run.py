@@ -73,7 +73,7 @@ def _dry_run(job: Job, corpus: Corpus, steps: Steps, stand_in: StandIn) -> DryRu
     with _standing_in(kind, spec):
         ledger = Ledger()
         engine = _engine(job)
-        _, counts, flops = assemble(job, method, corpus, notes.append, engine, stand_in)
+        _, counts, _, flops = assemble(job, method, corpus, notes.append, engine, stand_in)
         model = engine.forward.model
         optimizer = optimizer_for(method, model, spec, engine.parameter_groups)
         if kind == "cuda":

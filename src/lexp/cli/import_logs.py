@@ -1,0 +1,55 @@
+"""`lexp import`: other tools' logs into results and MLflow."""
+
+import argparse
+import json
+import sys
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from rich.console import Console
+
+from lexp.interop.formats import FORMATS
+from lexp.interop.reading import read_paths
+from lexp.interop.store import find_stored, identity, store
+from lexp.report.comparison import Comparison
+from lexp.report.entries import Run
+from lexp.report.terminal import print_table
+from lexp.spec.errors import InputError
+from lexp.spec.secrets import redact
+from lexp.sweep.backlog import deliver_backlog
+from lexp.sweep.cell import cell_lock
+from lexp.tracking.forwarder import Forwarder
+
+
+def main(arguments: list[str]) -> int:
+    about = f"Read other tools' logs into results and MLflow. The formats are {', '.join(FORMATS)}."
+    parser = argparse.ArgumentParser(prog="lexp import", description=about)
+    parser.add_argument("paths", nargs="+", type=Path, metavar="FILE", help="files, or folders of them")
+    parser.add_argument("--json", action="store_true", help="print the results as one JSON list")
+    parser.add_argument("--name", default="lexp", help="the MLflow experiment (default: lexp)")
+    parser.add_argument("--output-dir", type=Path, default=Path("multirun"), metavar="FOLDER")
+    options = parser.parse_intermixed_args(arguments)
+    if not options.name:
+        raise InputError("--name should not be empty.")
+    say, output_dir = partial(print, file=sys.stderr), options.output_dir.absolute()
+
+    folders, new = {}, 0
+    for run in read_paths(options.paths, say):
+        with cell_lock(output_dir, identity(run)):
+            stored = find_stored(run, output_dir)
+            folders[identity(run)] = stored or store(run, output_dir, options.name)
+            new += stored is None
+    with closing(Forwarder()) as forwarder:
+        for folder in folders.values():
+            deliver_backlog(folder.path, forwarder, check_all=True)
+
+    runs = [Run(folder, result) for folder in folders.values() if (result := folder.result())]
+    if options.json:
+        print(json.dumps([run.result.model_dump(mode="json") | {"folder": str(run.folder.path)} for run in runs]))
+    else:
+        print_table(Comparison(runs), Console())
+    say(f"Imported into {options.output_dir}: {new} new, {len(folders) - new} already there.")
+    if forwarder.undelivered:
+        say(f"MLflow at {redact(forwarder.uri)} lacks some, which lexp sync delivers later. {forwarder.problem}")
+    return 0

@@ -1,0 +1,59 @@
+"""What every foreign format does: text to records to results, and a cell to a record to text."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lexp.interop.finished import FinishedCell
+from lexp.results.lines import Line
+from lexp.results.record import Result
+
+Record = dict[str, Any]
+"""One run, in its format's own names and units."""
+
+
+class FormatError(Exception):
+    """What is wrong with a file, raised by code that does not know the file's name."""
+
+
+@dataclass
+class Imported:
+    record: Record
+    result: Result
+    steps: list[Line] = field(default_factory=list)
+    series: list[Line] = field(default_factory=list)
+
+
+class Format(ABC):
+    name: str
+    marker: re.Pattern[str]
+    """Found in a file of this format, whatever stands above it."""
+    shared_file: str | None = None
+    """The usual name of its file, if one file holds many runs."""
+    holds_failures = True
+
+    @abstractmethod
+    def parse(self, text: str) -> list[Record]: ...
+
+    @abstractmethod
+    def read(self, records: Sequence[Record], path: Path) -> list[Imported]: ...
+
+    @abstractmethod
+    def describe(self, cell: FinishedCell) -> Record: ...
+
+    @abstractmethod
+    def write(self, records: Sequence[Record]) -> str: ...
+
+    def file_name(self, stem: str, result: Result) -> str:
+        return f"{stem}.json"
+
+    def own(self, figures: Mapping[str, Any] | None) -> dict[str, float]:
+        """The numbers among these, under names that say whose definition they have."""
+        return {
+            f"{self.name}/{'_'.join(re.findall('[A-Za-z0-9]+', name))[:100] or '_'}": value
+            for name, value in (figures or {}).items()
+            if isinstance(value, float) or (type(value) is int and abs(value) < 2**63)
+        }

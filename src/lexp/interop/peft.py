@@ -1,0 +1,227 @@
+"""The result files of PEFT's method comparison: a run's settings, its windows of steps, and its test accuracy."""
+
+import math
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pydantic import Field
+
+from lexp.interop import history
+from lexp.interop.fields import Amount, Count, Fields, checked
+from lexp.interop.finished import FinishedCell
+from lexp.interop.format import Format, Imported, Record
+from lexp.interop.json_text import find_objects, json_text
+from lexp.interop.peft_settings import TrainConfig, lexp_settings, peft_config, train_config
+from lexp.results.lines import Line
+from lexp.results.metrics import EVAL_ACCURACY_SERIES
+from lexp.results.record import Result, Status
+
+_SAME = {
+    "memory_reserved_avg_bytes": "accelerator_memory_reserved_avg",
+    "memory_reserved_max_bytes": "accelerator_memory_max",
+    "memory_reserved_p99_bytes": "accelerator_memory_reserved_99th",
+    "file_size_bytes": "file_size",
+    "trainable_params": "num_trainable_params",
+    "total_params": "num_total_params",
+}
+_PACKAGES = ("transformers", "peft", "datasets", "bitsandbytes", "torch")
+_USUAL_WINDOWS = 20
+
+
+class _Window(Fields):
+    step: Count
+    loss: float | None = Field(None, alias="train loss")
+    samples: Count | None = Field(None, alias="train samples")
+    seconds: Amount | None = Field(None, alias="train time")
+    tokens_per_sec: Amount | None = Field(None, alias="tokens / sec")
+    in_use: Amount | None = Field(None, alias="mem allocated avg")
+    reserved: float | None = Field(None, alias="mem reserved avg")
+    validation: Amount | None = Field(None, alias="valid accuracy")
+    test: Amount | None = Field(None, alias="test accuracy")
+
+    @property
+    def is_the_test(self) -> bool:
+        return "test" in self.model_fields_set
+
+
+class _RunInfo(Fields):
+    experiment_name: str
+    train_config: TrainConfig
+    peft_config: dict[str, Any] | None = None
+    created_at: datetime | None = None
+    total_time: float | None = Field(None, ge=0, lt=1e10)
+    error_msg: str | None = None
+
+
+class _TrainInfo(Fields):
+    status: str
+    metrics: list[_Window]
+    accelerator_memory_reserved_avg: Amount | None = None
+    accelerator_memory_max: Count | None = None
+    accelerator_memory_reserved_99th: Amount | None = None
+    file_size: Count | None = None
+    num_trainable_params: Count | None = None
+    num_total_params: Count | None = None
+
+
+class _MetaInfo(Fields):
+    model_info: dict[str, str | None] | None = None
+    dataset_info: dict[str, dict[str, str | None] | None] = Field(default={})
+    package_info: dict[str, str | None] = Field(default={})
+    system_info: dict[str, Any] = Field(default={})
+
+
+class _Run(Fields):
+    run_info: _RunInfo
+    train_info: _TrainInfo
+    meta_info: _MetaInfo = _MetaInfo()
+
+
+class Peft(Format):
+    name = "peft"
+    marker = re.compile(r'"run_info"\s*:')
+
+    def parse(self, text: str) -> list[Record]:
+        return [_with_newer_keys(record) for record in find_objects(text, self.marker)]
+
+    def read(self, records: Sequence[Record], path: Path) -> list[Imported]:
+        return [self._imported(record) for record in records]
+
+    def _imported(self, record: Record) -> Imported:
+        whole = checked(_Run, record)
+        run, train = whole.run_info, whole.train_info
+        status, error = _outcome(train.status, run.error_msg)
+        spec = lexp_settings(run.train_config, run.peft_config) | {"label": run.experiment_name}
+        spec["data"] = {"name": ", ".join(whole.meta_info.dataset_info)}
+        result = Result(status=status, error=error, spec=spec, environment=_environment(whole))
+        if run.created_at:
+            result.started_at = run.created_at.timestamp()
+            result.ended_at = result.started_at + (run.total_time or 0)
+        windows = [window for window in train.metrics if not window.is_the_test]
+        steps = [self._step(window, before) for window, before in zip(windows, [None, *windows], strict=False)]
+        series = [{"step": w.step, EVAL_ACCURACY_SERIES: w.validation} for w in windows if w.validation is not None]
+        history.summarise(result, steps)
+        # It writes zeros for what a failed run did not reach.
+        result.measure({ours: getattr(train, theirs) or None for ours, theirs in _SAME.items()})
+        result.measure(self.own(train.model_extra) | {"total_time_sec": run.total_time})
+        result.measure({"eval_accuracy": series[-1][EVAL_ACCURACY_SERIES] if series else None})
+        for test in (window for window in train.metrics if window.is_the_test):
+            result.measure(self.own({"train loss": test.loss, **(test.model_extra or {})}) | {"accuracy": test.test})
+        return Imported(record, result, steps, series)
+
+    def _step(self, window: _Window, before: _Window | None) -> Line:
+        count = window.step - (before.step if before else 0)
+        samples = window.samples and window.samples - ((before and before.samples) or 0)
+        return {
+            "step": window.step,
+            "steps": count,
+            "loss": window.loss,
+            **history.timing(
+                window.seconds and window.seconds / max(1, count), window.tokens_per_sec, is_first=not before
+            ),
+            "samples_per_sec": samples / window.seconds if samples and window.seconds else None,
+            "memory_in_use_bytes": window.in_use,
+            "memory_reserved_bytes": window.reserved,
+            **self.own(window.model_extra),
+        }
+
+    def describe(self, cell: FinishedCell) -> Record:
+        spec, result, metrics = cell.spec, cell.result, cell.result.metrics
+        every = spec.eval_every or spec.log_every or math.ceil(len(cell.steps) / _USUAL_WINDOWS) or 1
+        versions, started = result.environment.get("versions", {}), datetime.fromtimestamp(result.started_at or 0, UTC)
+        return {
+            "run_info": {
+                "created_at": started.isoformat(timespec="seconds"),
+                "total_time": metrics["total_time_sec"],
+                "experiment_name": f"{spec.method.name}/{cell.folder.path.name}",
+                "peft_branch": "main",
+                "train_config": train_config(cell) | {"eval_steps": every},
+                "peft_config": peft_config(cell),
+                "error_msg": result.error or "",
+            },
+            "train_info": {theirs: metrics[ours] for ours, theirs in _SAME.items()}
+            | {
+                "train_time": cell.seconds_in_training + (metrics["scoring_time_sec"] or 0),
+                "status": {"ok": "success", "interrupted": "canceled"}.get(result.status, "failed"),
+                "metrics": _windows(cell, every),
+            },
+            "meta_info": {
+                "model_info": {"sha": result.environment.get("model_revision"), "created_at": None},
+                "dataset_info": {
+                    spec.data.path or spec.data.name: {"sha": result.environment.get("questions"), "created_at": None}
+                },
+                "package_info": {f"{name}-version": versions.get(name) for name in _PACKAGES}
+                | {f"{name}-commit-hash": None for name in _PACKAGES},
+                "system_info": {"accelerator": result.environment.get("device")},
+                "pytorch_info": None,
+            },
+        }
+
+    def write(self, records: Sequence[Record]) -> str:
+        return json_text(records[0])
+
+
+def _with_newer_keys(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {re.sub(r"^cuda(?=_memory_)|^gpu$", "accelerator", k): _with_newer_keys(v) for k, v in value.items()}
+
+
+def _outcome(status: str, message: str | None) -> tuple[Status, str | None]:
+    """It calls a crash canceled too, and only the message tells the two apart."""
+    if status == "success":
+        return "ok", None
+    by_hand = status == "canceled" and (not message or re.search("manually|interrupt|killed", message, re.IGNORECASE))
+    return "interrupted" if by_hand else "failed", message or f"Its status was '{status}'."
+
+
+def _environment(run: _Run) -> Record:
+    meta = run.meta_info
+    versions = {
+        key.removesuffix("-version"): v for key, v in meta.package_info.items() if key.endswith("-version") and v
+    }
+    return {
+        "device": meta.system_info.get("accelerator"),
+        "model_revision": (meta.model_info or {}).get("sha"),
+        "versions": versions,
+        "questions": " ".join(f"{name}@{(about or {}).get('sha')}" for name, about in meta.dataset_info.items()),
+        "max_new_tokens": str(run.run_info.train_config.generation_kwargs.get("max_new_tokens")),
+    }
+
+
+def _windows(cell: FinishedCell, every: int) -> list[Record]:
+    def mean(window: Sequence[Line], name: str) -> float | None:
+        return fmean(line[name] for line in window) if all(line.get(name) is not None for line in window) else None
+
+    found: list[Record] = []
+    accuracies, samples, windows = cell.series(EVAL_ACCURACY_SERIES), 0, cell.windows(every)
+    for window, following in zip(windows, [*windows[1:], None], strict=False):
+        last, seconds = window[-1], sum(line["step_time_sec"] for line in window)
+        samples += sum(line["samples"] for line in window)
+        # An evaluation fills the time between two steps.
+        elapsed = last.get("elapsed_sec")
+        resumed = following[0]["elapsed_sec"] - following[0]["step_time_sec"] if following and elapsed else None
+        found.append(
+            {
+                "step": last["step"],
+                "valid accuracy": accuracies.get(last["step"]),
+                "train loss": mean(window, "loss"),
+                "train samples": samples,
+                "train time": seconds,
+                "eval time": resumed and max(0.0, resumed - elapsed),
+                "tokens / sec": sum(line["tokens"] for line in window) / seconds,
+                "mem allocated avg": mean(window, "memory_in_use_bytes"),
+                "mem reserved avg": mean(window, "memory_reserved_bytes"),
+                "elapsed time": resumed or elapsed,
+            }
+        )
+    if found and cell.result.status == "ok":
+        test = {key: found[-1][key] for key in ("step", "train loss", "train samples")}
+        found.append(
+            test | {"test accuracy": cell.result.metrics["accuracy"], "train total tokens": cell.total("tokens")}
+        )
+    return found

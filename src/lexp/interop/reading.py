@@ -1,0 +1,111 @@
+"""Read other tools' files and folders. Nothing is returned unless every file that is recognised is whole."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from lexp.data.formats.decoding import find_encoding, open_text
+from lexp.data.formats.row import Reading
+from lexp.interop.format import FormatError, Imported
+from lexp.interop.formats import FORMATS, recognise
+from lexp.results.folder import CellFolder
+from lexp.spec.errors import InputError
+from lexp.spec.secrets import redact_settings
+
+_SUFFIXES = {".json", ".csv", ".tsv", ".md", ".txt", ".log", ".out"}
+_MOST_CHARACTERS = 2**28
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class UnknownFormatError(InputError):
+    pass
+
+
+def read_paths(paths: Sequence[Path], note: Callable[[str], None]) -> list[Imported]:
+    found, problems = [], []
+    for path in paths:
+        files, known = list(_files_in(path, note)) if path.is_dir() else [path], 0
+        for file in files:
+            try:
+                found += read_file(file)
+            except InputError as problem:
+                if isinstance(problem, UnknownFormatError) and file != path:
+                    note(f"Passed over {file}, which is in no known format.")
+                    continue
+                problems.append(_printable(str(problem)))
+            known += 1
+        if not known:
+            problems.append(f"{path} holds no file in one of these formats: {', '.join(FORMATS)}.")
+    if problems:
+        raise InputError("\n".join([*problems, "Nothing was imported."]))
+    return found
+
+
+def read_file(path: Path) -> list[Imported]:
+    text = _text_of(path)
+    if (form := recognise(text)) is None:
+        cause = "is in none of these formats, or is cut off near its start" if text.strip() else "is empty. lexp reads"
+        raise UnknownFormatError(f"{path} {cause}: {', '.join(FORMATS)}.")
+    try:
+        runs = form.read(_printable(redact_settings(form.parse(text))), Path(_printable(str(path.absolute()))))
+        if not runs:
+            raise FormatError("it holds no run")
+    except FormatError as error:
+        raise InputError(f"{path}, read as {form.name}: {error}.") from None
+    for run in runs:
+        run.result.spec["source"] = form.name
+        run.result.environment["imported_from"] = _printable(path.name)
+    return runs
+
+
+def _text_of(path: Path) -> str:
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder.")
+    if not path.is_file():
+        raise InputError(f"{path} is not a regular file. Save it first.")
+    try:
+        encoding = find_encoding(Reading(path, is_header=bool, passage_length=0))
+        with open_text(path, encoding) as file:
+            text = file.read(_MOST_CHARACTERS + 1)
+    except InputError as error:
+        raise UnknownFormatError(str(error)) from None
+    except EOFError:
+        raise InputError(f"{path} is cut off inside its compression.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+    if len(text) > _MOST_CHARACTERS:
+        raise UnknownFormatError(f"{path} is longer than the limit of {_MOST_CHARACTERS:,} characters.")
+    return text
+
+
+def _files_in(folder: Path, note: Callable[[str], None]) -> Iterator[Path]:
+    for root, children, names in os.walk(folder):
+        here = Path(root)
+        if (record := CellFolder(here).record()) and record.uid:
+            children.clear()  # One of lexp's own cells.
+            continue
+        older = _older_checkpoints(here, children)
+        if older:
+            note(f"Passed over {len(older)} checkpoints in {here}, which a later trainer_state.json covers.")
+        children[:] = sorted(name for name in children if not name.startswith(".") and name not in older)
+        for name in sorted(names):
+            if not name.startswith(".") and Path(name.lower().removesuffix(".gz")).suffix in _SUFFIXES:
+                yield here / name
+
+
+def _older_checkpoints(folder: Path, children: Sequence[str]) -> list[str]:
+    """Each checkpoint of a Trainer holds the run so far."""
+    saved = [c for c in children if re.fullmatch(r"checkpoint-\d+", c) and (folder / c / "trainer_state.json").exists()]
+    saved.sort(key=lambda name: int(name.partition("-")[2]))
+    return saved if (folder / "trainer_state.json").exists() else saved[:-1]
+
+
+def _printable(value: Any) -> Any:
+    """A terminal would obey control characters."""
+    if isinstance(value, dict):
+        return {_printable(key): _printable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_printable, value))
+    return _UNPRINTABLE.sub("\ufffd", value) if isinstance(value, str) else value

@@ -1,0 +1,47 @@
+"""A table of numbers, as a program wrote it or a spreadsheet saved it again."""
+
+import csv
+import re
+
+from lexp.interop.format import FormatError
+
+_DECIMAL_COMMA = re.compile(r"^-?0,|,(\d{1,2}|\d{4,})$|,\d+e", re.IGNORECASE)
+_DOTS_FOR_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
+
+
+def read_table(text: str, header_at: int) -> dict[int, dict[str, float | str]]:
+    """The cells that are not empty, by line number and column. Lines around the table are passed over."""
+    start = text.rfind("\n", 0, header_at) + 1
+    header, *body = text[start:].split("\n")
+    delimiter, first = max(",;\t", key=header.count), text.count("\n", 0, start) + 1
+    columns = _cells(header, delimiter, first)
+    rows: dict[int, dict[str, str]] = {}
+    for number, line in enumerate(body, first + 1):
+        cells, is_last = _cells(line, delimiter, number), number == first + len(body)
+        if not any(cells) or (len(cells) < len(columns) / 2 and not (cells[0].isdigit() or (is_last and not rows))):
+            continue
+        if len(cells) < len(columns) and is_last:
+            raise FormatError(f"it is cut off in line {number}, after {len(cells)} of {len(columns)} columns")
+        if any(cells[len(columns) :]):
+            raise FormatError(f"line {number} has {len(cells)} columns, and the header {len(columns)}")
+        rows[number] = {column: cell for column, cell in zip(columns, cells, strict=False) if cell}
+    numbers = [cell for row in rows.values() for cell in row.values() if re.fullmatch(r"[-+.,\deE]+", cell)]
+    comma = any(map(_DECIMAL_COMMA.search, numbers))
+    return {number: {column: _value(cell, comma) for column, cell in row.items()} for number, row in rows.items()}
+
+
+def _cells(line: str, delimiter: str, number: int) -> list[str]:
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+    except csv.Error as error:
+        raise FormatError(f"line {number}: {error}") from None
+
+
+def _value(cell: str, has_decimal_comma: bool) -> float | str:
+    digits = re.sub(r"[\s']", "", cell)
+    if has_decimal_comma:
+        digits = (digits.replace(".", "") if _DOTS_FOR_THOUSANDS.fullmatch(digits) else digits).replace(",", ".")
+    try:
+        return float(digits.replace(",", ""))
+    except ValueError:
+        return cell
