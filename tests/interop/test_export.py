@@ -69,7 +69,7 @@ def test_every_format_keeps_what_it_holds(project):
     heads, width = size.num_attention_heads, size.hidden_size
     per_layer = width * (3 * size.intermediate_size + width + (heads + 2 * size.num_key_value_heads) * width / heads)
     flops = 6 * (size.num_hidden_layers * per_layer + size.vocab_size * width)
-    flops += 12 * size.num_hidden_layers * width * int(first["consumed_tokens"]) / 4
+    flops += 12 * size.num_hidden_layers * width * float(first["consumed_tokens"]) / 4
     assert float(first["model_tflops_per_gpu"]) == pytest.approx(flops * float(first["tokens_per_sec"]) / 1e12)
 
     back = exported(project, "llmq", "llmq.md")

@@ -76,8 +76,10 @@ def test_a_spreadsheet_changes_nothing(folder, resave, steps):
     assert identities(folder, resave(text)) == identities(folder, text)
 
 
-def test_llmq_reads_seconds_and_thousands(folder):
-    text = foreign.llmq().replace(" 2000 ms", "    2  s").replace("tps  2048", "tps 2.048k")
+def test_llmq_reads_seconds_thousands_and_colours(folder):
+    text = (
+        foreign.llmq().replace(" 2000 ms", "    2  s").replace("tps  2048", "tps 2.048k").replace("[T]", "\x1b[32m[T]")
+    )
     assert identities(folder, text) == identities(folder, foreign.llmq())
 
 

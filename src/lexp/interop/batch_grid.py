@@ -49,9 +49,10 @@ class BatchGrid(Format):
         recipe = _RECIPE.fullmatch(row.method)
         groups = {"method": recipe[1], "optimizer": recipe[2]} if recipe else {"method": row.method}
         sizes = {"batch": row.local_batch_size, "global_batch": row.global_batch_size_requested}
+        is_ok = row.status.strip().lower() == "ok"
         result = Result(
-            status="ok" if row.status == "ok" else "failed",
-            error=None if row.status == "ok" else row.error or f"Its status was '{row.status}'.",
+            status="ok" if is_ok else "failed",
+            error=None if is_ok else row.error or f"Its status was '{row.status}'.",
             overrides=[f"{key}={value}" for key, value in (groups | sizes).items()],
             spec={group: {"name": name} for group, name in groups.items()} | sizes,
         )

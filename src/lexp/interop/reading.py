@@ -16,6 +16,7 @@ from lexp.spec.secrets import redact_settings
 
 _SUFFIXES = {".json", ".csv", ".tsv", ".md", ".txt", ".log", ".out"}
 _MOST_CHARACTERS = 2**28
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -77,7 +78,7 @@ def _text_of(path: Path) -> str:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
     if len(text) > _MOST_CHARACTERS:
         raise UnknownFormatError(f"{path} is longer than the limit of {_MOST_CHARACTERS:,} characters.")
-    return text
+    return _COLOURS.sub("", text)
 
 
 def _files_in(folder: Path, note: Callable[[str], None]) -> Iterator[Path]:
