@@ -1,6 +1,7 @@
 import pytest
 
 import lexp
+from support.results import write_cell
 
 
 def test_a_sweep_from_python_gives_the_rows_that_load_results_does(project):
@@ -19,3 +20,10 @@ def test_mistakes_raise(project):
         lexp.run("bacth=2")
     with pytest.raises(lexp.InputError, match="no such folder"):
         lexp.load_results("nowhere")
+
+
+def test_a_replaced_result_a_trial_and_a_folder_named_twice_add_no_rows(project):
+    kept = write_cell(project.path)
+    write_cell(project.path, trial=5)
+    write_cell(project.path).path.rename(f"{kept.path}.earlier-1")
+    assert lexp.load_results("multirun", "multirun").folder.tolist() == [str(kept.path)]

@@ -38,8 +38,3 @@ def test_links_lead_somewhere_and_commands_compose(page):
         words = shlex.split(command, comments=True)
         if words[0] not in SUBCOMMANDS:
             assert requests(shlex.join(word for word in words if word != "-m"))
-
-
-def test_the_example_experiment_has_its_six_cells(project):
-    project.write("conf/experiment/ranks.yaml", (DOCS / "configuration.md").read_text().split("```")[1][4:])
-    assert len(requests("experiment=ranks")) == 6

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from lexp.results.folder import CellFolder
+    from lexp.results.record import Result
 
 
 def run(*overrides: str | Sequence[str]) -> "DataFrame":
@@ -21,10 +22,10 @@ def run(*overrides: str | Sequence[str]) -> "DataFrame":
 
     from lexp.cli.compose import composing
     from lexp.cli.launch import launch
-    from lexp.sweep.display import Display
+    from lexp.sweep.processes.workers import Workers
     from lexp.sweep.runner import Sweep
+    from lexp.sweep.screen.display import Display
     from lexp.sweep.summary import compare, leave_report
-    from lexp.sweep.workers import Workers
 
     words = [word for given in overrides for word in ([given] if isinstance(given, str) else given)]
     display = Display(Console(stderr=True, force_jupyter=False))
@@ -36,26 +37,25 @@ def run(*overrides: str | Sequence[str]) -> "DataFrame":
     ):
         launch(composer, sweep)
         if len(sweep.outcomes) > 1:
-            display.say(f"The report is {leave_report(compare(sweep.outcomes), sweep.forwarder)}")
-    return _frame(outcome.folder for outcome in sweep.outcomes)
+            try:
+                display.say(f"The report is {leave_report(compare(sweep.outcomes), sweep.forwarder)}")
+            except OSError as error:
+                display.warn(f"The report could not be written ({error.strerror}); lexp report makes it later.")
+    return _frame((outcome.folder, outcome.result) for outcome in sweep.outcomes)
 
 
 def load_results(*paths: str | PathLike[str]) -> "DataFrame":
-    """A row for each finished cell at or below `paths` (by default `multirun`).
+    """A row for each finished cell at or below `paths` (by default `multirun`), as the report finds them.
 
     The columns are `status`, `error`, the settings (`method`, `batch`, `lora.rank`, ...), the metrics,
     `overrides`, `notes`, `mlflow_run_id` and `folder`.
     """
-    from lexp.results.folder import find_cells
-    from lexp.spec.errors import InputError
+    from lexp.results.finding import finished_cells
 
-    for path in paths:
-        if not Path(path).is_dir():
-            raise InputError(f"{path}: no such folder. Name the folder that holds the results.")
-    return _frame(cell for path in paths or ["multirun"] for cell in find_cells(Path(path).absolute()))
+    return _frame(finished_cells([Path(path) for path in paths] or filter(Path.exists, [Path("multirun")])).items())
 
 
-def _frame(cells: Iterable["CellFolder"]) -> "DataFrame":
+def _frame(cells: Iterable[tuple["CellFolder", "Result"]]) -> "DataFrame":
     from pandas import DataFrame
 
     from lexp.results.metrics import METRICS
@@ -65,11 +65,10 @@ def _frame(cells: Iterable["CellFolder"]) -> "DataFrame":
     settings: dict[str, object] = {}
     metrics: dict[str, object] = dict.fromkeys(METRICS)
     about = ["overrides", "notes", "mlflow_run_id"]
-    for cell in cells:
-        if (result := cell.result()) is not None:
-            settings |= (own := flat_settings(result.spec))
-            metrics |= result.metrics
-            described = result.model_dump(include={"status", "error", *about})
-            rows.append(described | own | result.metrics | {"folder": str(cell.path)})
+    for cell, result in cells:
+        settings |= (own := flat_settings(result.spec))
+        metrics |= result.metrics
+        described = result.model_dump(include={"status", "error", *about})
+        rows.append(described | own | result.metrics | {"folder": str(cell.path)})
     frame = DataFrame(rows, columns=["status", "error", *settings, *metrics, *about, "folder"])
     return frame.astype(dict.fromkeys(metrics, float))

@@ -1,8 +1,10 @@
+import shlex
 import subprocess
 import sys
 
 import pytest
 
+from lexp.cli.compose import composing
 from lexp.cli.conf_folders import ConfFolders
 from lexp.spec.keys import GROUPS
 from support.specs import asked, requests
@@ -120,8 +122,8 @@ def test_paths_need_no_quotes(path):
 
 @pytest.mark.parametrize("group", [*GROUPS, "experiment"])
 def test_every_built_in_option_composes(group):
-    options = [option for option in ConfFolders().options(group) if option != "peft"]  # It needs a type.
-    composed = requests(f"{group}={','.join(options)}")
+    options = [option for option in ConfFolders().options(group) if option not in ("peft", "shapes")]
+    composed = requests(f"{group}={','.join(options)}")  # Those two need a type and an encoder.
     assert {request.overrides[0] for request in composed} == {f"{group}={option}" for option in options}
 
 
@@ -151,3 +153,18 @@ def test_a_sweeper_plugin_gets_the_objective(project):
     assert done.returncode == 0, done.stderr
     assert "objective 16384\nobjective 8192\n" in done.stdout
     assert len(project.runs()) == 2
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "seed=0,10 lr=1e-4,0.5 lora.rank=4 method=dora label=7x warmup=0",
+        "data=gsm8k data.train_size=5 model.id=someone/something memory_limit=1000",
+        "experiment=method_comparison_small method=ia3 steps=3 lora.rank=2",
+        "seed=1,2 'data.split_seed=${seed}'",
+    ],
+)
+def test_jobs_that_share_a_composition_are_what_hydra_makes_of_each(command):
+    with composing(shlex.split(command)) as composer:
+        configs = map(composer.config, composer.jobs())
+        assert composer.listed_requests() == [composer.request(config, config.hydra) for config in configs]

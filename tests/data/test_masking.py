@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
-from lexp.data.encode import Encoder
+from lexp.data.encode import TextEncoder
 from lexp.data.examples import Chat, Pair, Text
 from lexp.data.formats.row import RowError
 from lexp.data.messages import read_turns, said
@@ -124,7 +124,7 @@ def test_smollm2s_template_which_has_no_markers_and_no_tools():
     assert list(tokens[0]) == tokenizer.apply_chat_template([turn.message for turn in turns]).input_ids
     assert trained_runs(tokens, tokenizer) == ["Hello there<|im_end|>", "Bye<|im_end|>"]
 
-    encoder = Encoder(tokenizer)
+    encoder = TextEncoder(tokenizer)
     (tokens,) = encoder.encode([encoder.render(TOOL_CHAT)])
     call = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call><|im_end|>'
     assert trained_runs(tokens, tokenizer) == [call, "3<|im_end|>"]

@@ -97,3 +97,22 @@ def test_imported_text_stays_text(project, monkeypatch):
     assert "\x1b" not in table
     assert len(project.cells()) == len(project.runs()) == 2
     assert not (project.path / "made").exists()
+
+
+def test_a_checkpoint_beats_an_older_state_beside_it(project):
+    project.write("run/trainer_state.json", foreign.trainer_state(foreign.USUAL[:1]))
+    project.write("run/checkpoint-40/trainer_state.json", foreign.trainer_state())
+    project.write("run/args.json", '{"local_batch_size": 4}')
+    project.succeed("import run")
+    assert len(project.cell().lines()) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.json", foreign.peft()[:300].encode() + bytes(64)), ("a.json.xz", b"\xfd7zXZ\x00" + b"damage" * 9)],
+    ids=["zeros", "compression"],
+)
+def test_a_damaged_log_in_a_folder_imports_nothing(project, name, content):
+    project.write("logs/good.md", foreign.llmq()).with_name(name).write_bytes(content)
+    assert name in project.refuse("import logs")
+    assert not project.cells()

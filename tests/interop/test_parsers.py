@@ -154,3 +154,12 @@ def test_a_stock_trainers_rates_and_held_out_loss_keep_their_own_names(folder):
         assert (run.result.metrics["step_time_sec"], run.result.metrics["eval_loss"]) == (None, None)
     assert run.result.metrics["trainer_state/train_steps_per_second"] == 2
     assert run.series == [{"step": 20, "trainer_state/eval_loss": 2.5}]
+
+
+def test_a_command_with_no_log_failed_and_a_log_with_gaps_has_no_total_time(folder):
+    text = "./train --model=Large --matmul-dtype=bf16\nout of memory\n" + foreign.llmq().replace(
+        "step     3", "step 30"
+    )
+    first, second = (run.result for run in read(folder, text))
+    assert (first.status, second.status, second.metrics["train_time_sec"]) == ("failed", "ok", None)
+    assert read(folder, foreign.llmq())[0].result.metrics["train_time_sec"] == 17

@@ -17,7 +17,7 @@ from lexp.results import lines
 from lexp.results.folder import CellFolder
 from lexp.spec.errors import InputError, UnsupportedError
 from lexp.spec.inputs import ModelFiles
-from lexp.train.merge import merge_cell
+from lexp.trained.reload import merge_cell
 from support import faults
 from support.in_process import assembled, job_for, train
 from support.models import gradients, random_examples

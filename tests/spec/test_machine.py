@@ -39,6 +39,7 @@ def test_auto_chooses(best, hardware, precision):
         ("NVIDIA GeForce RTX 5070 Ti", None),
         ("NVIDIA H100 NVL", None),
         ("NVIDIA H200 NVL", None),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
         ("NVIDIA L40", None),
     ],
 )

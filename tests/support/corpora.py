@@ -4,7 +4,7 @@ from functools import cache
 from itertools import groupby
 
 from lexp.data.corpus import load_corpus
-from lexp.data.encode import Encoder
+from lexp.data.encode import TextEncoder
 from lexp.data.reader import read_examples, start_reading
 from lexp.data.sources import find_data
 from lexp.models.tokenizer import byte_tokenizer
@@ -35,7 +35,7 @@ def corpus_of(path, seq_len=1024, **data):
 
 
 def encoded(example, tokenizer):
-    encoder = Encoder(tokenizer)
+    encoder = TextEncoder(tokenizer)
     return encoder.encode([encoder.render(example)])[0]
 
 

@@ -19,9 +19,10 @@ def test_a_run_carries_everything_in_the_cells_folder(project):
     assert run.data.tags["device"] == cell.result["environment"]["device"]
     assert run.data.tags["versions.torch"].startswith("2.")
 
-    assert [name for name, value in cell.metrics.items() if value is None] == [
-        *("accuracy", "accuracy_before", "eval_accuracy", "forgetting")
-    ]
+    assert {name for name, value in cell.metrics.items() if value is None} == {
+        *("accuracy", "accuracy_before", "eval_accuracy", "forgetting", "scoring_time_sec"),
+        *("eval_loss_shuffled", "images_per_sec", "power_watts", "energy_per_token_joules", "nvml_memory_max_bytes"),
+    }
     for name, value in cell.metrics.items():
         assert run.data.metrics.get(name) == value
     for name in ("loss", "lr", "grad_norm", "tokens_per_sec", "model_tflops", "mfu", "memory_reserved_bytes"):

@@ -54,7 +54,7 @@ def resumed_from(cell):
     "settings",
     [
         "method=lora",
-        "method=qlora optimizer=adamw8bit",
+        "method=qlora optimizer=paged_adamw8bit",
         "method=full precision=fp16_mixed",
         "method=full precision=bf16_mixed memory.offload=[master,optimizer,gradients]",
         "method=full optimizer=adamw8bit memory=offload",

@@ -79,3 +79,8 @@ def test_a_photo_stands_upright(orientation, turns):
 def test_what_cannot_be_shown_says_why(content, cause):
     with pytest.raises(ImageError, match=cause):
         open_image(content)
+
+
+def test_a_32_bit_tiff_of_8_bit_levels_keeps_them(tmp_path):
+    Image.new("I", (4, 4), 200).save(tmp_path / "grey.tif")
+    assert open_image(tmp_path / "grey.tif").getpixel((0, 0)) == (200, 200, 200)

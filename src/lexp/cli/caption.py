@@ -31,8 +31,8 @@ def main(arguments: list[str]) -> int:
     assert encoder is not None
 
     from lexp.models.quiet import quiet_libraries
-    from lexp.train.captioner import Captioner
-    from lexp.train.reload import whole_model, with_its_adapter
+    from lexp.trained.captioner import Captioner
+    from lexp.trained.reload import whole_model, with_its_adapter
 
     with quiet_libraries():
         spec = keys.validate(result.spec) if result else None

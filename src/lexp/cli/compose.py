@@ -1,7 +1,9 @@
 """Compose overrides into typed requests. No DictConfig travels past this package."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from lexp.cli import experiment
 from lexp.cli.conf_folders import ConfFolders
-from lexp.cli.overrides import Axis, for_hydra, option_name, parse_arguments, to_text
+from lexp.cli.overrides import Axis, for_hydra, option_name, parse_arguments, plain_numbers, to_text
 from lexp.cli.presets import discard_replaced_presets
 from lexp.results.metrics import METRICS
 from lexp.spec import keys
@@ -63,6 +65,7 @@ class Composer:
             *(f"{axis.key}={axis.values[0]}" for axis in axes if axis.is_hydra),
         ]
         self._set_by_experiment: dict[str, set[str]] = {}
+        self._shared: dict[tuple[str, ...], tuple[dict[str, Any], dict[str, str]] | None] = {}
         self._check_options([(axis.key, text) for axis in self.axes for text in axis.values])
         for name in self._experiments:
             self._store_experiment(name)
@@ -113,26 +116,43 @@ class Composer:
         for job in jobs:
             novelty.append(len(set(job) - seen))
             seen.update(job)
-        composed = {}
-        for position in sorted(range(len(jobs)), key=lambda position: not novelty[position]):
-            config = self.config(jobs[position])
-            composed[position] = self.request(config, config.hydra)
+        order = sorted(range(len(jobs)), key=lambda position: not novelty[position])
+        composed = {position: self._request_for(jobs[position]) for position in order}
         return [composed[position] for position in range(len(jobs))]
 
+    def _request_for(self, job: list[str]) -> Request:
+        """Hydra takes a tenth of a second, so jobs that differ only in numbers share its work."""
+        numbers = plain_numbers(job)
+        others = tuple(override for override in job if override.partition("=")[0] not in numbers)
+        if others not in self._shared:
+            config = self.config(others)
+            tree: Any = OmegaConf.to_container(_without_hydra(config))
+            # A value that is missing, or made from others, may depend on the numbers.
+            is_settled = not re.search(r"\$\{|\?\?\?", repr(tree))
+            self._shared[others] = (tree, dict(config.hydra.runtime.choices)) if is_settled else None
+        if (shared := self._shared[others]) is None:
+            config = self.config(job)
+            return self.request(config, config.hydra)
+        tree = deepcopy(shared[0])
+        for key, value in numbers.items():
+            section, _, name = key.rpartition(".")
+            if isinstance(place := tree[section] if section else tree, dict):
+                place[name] = value
+        return self._request(tree, shared[1], job)
+
     def request(self, config: DictConfig, hydra: Any) -> Request:
-        choices = hydra.runtime.choices
         with _explaining():
-            settings = [str(key) for key in config if key not in ("hydra", *experiment.SWEEP_KEYS)]
-            tree: Any = OmegaConf.to_container(
-                OmegaConf.masked_copy(config, settings), resolve=True, throw_on_missing=True
-            )
+            tree: Any = OmegaConf.to_container(_without_hydra(config), resolve=True, throw_on_missing=True)
+        return self._request(tree, hydra.runtime.choices, hydra.overrides.task)
+
+    def _request(self, tree: dict[str, Any], choices: Mapping[str, str], job: Sequence[str]) -> Request:
         files = {group: self._folders.file(group, choices[group]) for group in keys.GROUPS}
         for group in keys.GROUPS:
             if not isinstance(tree[group], dict):
                 raise InputError(f"{group} is a config group: choose its option with `override /{group}` in defaults.")
             tree[group]["name"] = tree[group].get("name") or choices[group]
 
-        overrides = [_as_typed(override) for override in hydra.overrides.task]
+        overrides = [_as_typed(override) for override in job]
         explicit = {override.partition("=")[0] for override in overrides}
         discard_replaced_presets(tree, files, explicit | self._set_by_experiment.get(choices["experiment"], set()))
         tunes = tree["batch"] == "auto"
@@ -155,6 +175,10 @@ class Composer:
                 self._check_options([(key.rpartition("/")[2], str(option)) for key, option in entry.items()])
         self._set_by_experiment[name + _LOADED] = set(keys.flatten(config))
         ConfigStore.instance().store(name + _LOADED, config, group="experiment", package="_global_")
+
+
+def _without_hydra(config: DictConfig) -> DictConfig:
+    return OmegaConf.masked_copy(config, [str(key) for key in config if key not in ("hydra", *experiment.SWEEP_KEYS)])
 
 
 def _as_typed(override: str) -> str:

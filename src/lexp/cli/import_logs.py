@@ -15,10 +15,10 @@ from lexp.interop.store import find_stored, identity, store
 from lexp.report.comparison import Comparison
 from lexp.report.entries import Run
 from lexp.report.terminal import print_table
+from lexp.results.folder import cell_lock
 from lexp.spec.errors import InputError
 from lexp.spec.secrets import redact
 from lexp.sweep.backlog import deliver_backlog
-from lexp.sweep.cell import cell_lock
 from lexp.tracking.forwarder import Forwarder
 
 

@@ -17,10 +17,10 @@ from omegaconf import DictConfig, OmegaConf
 from lexp.cli.compose import CONFIG_NAME, Composer
 from lexp.cli.overrides import for_hydra, option_name
 from lexp.spec.errors import InputError
+from lexp.sweep.cluster.slurm import Slurm
+from lexp.sweep.cluster.torchrun import Torchrun
+from lexp.sweep.planning.tuning import Tuner
 from lexp.sweep.runner import Sweep
-from lexp.sweep.slurm import Slurm
-from lexp.sweep.torchrun import Torchrun
-from lexp.sweep.tuning import Tuner
 
 _BUILT_IN = "hydra._internal.core_plugins."
 _SLURM = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"

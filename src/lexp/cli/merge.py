@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> int:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{options.out} exists and is not an empty folder. Name a new one.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    if not (cell.weights / "adapter_config.json").exists():
+    if not cell.adapter_config.exists():
         with atomic.replacing(out) as scratch:
             shutil.copytree(cell.weights, scratch)
         print(f"This cell trained the whole model, so there is nothing to merge. Copied it to {options.out}.")
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
 
     base = base_of(cell, spec, result)
     from lexp.models.quiet import quiet_libraries
-    from lexp.train.reload import merge_cell
+    from lexp.trained.reload import merge_cell
 
     with quiet_libraries():
         merged = merge_cell(cell, spec, base, dequantize=options.base == "dequantized")

@@ -13,6 +13,7 @@ from hydra.errors import HydraException
 from lexp.spec import keys
 from lexp.spec.errors import InputError
 
+_NUMBER = re.compile(r"(0|[1-9][0-9]*)(\.[0-9]+)?(e-?[0-9]+)?")
 _PLAIN_WORD = re.compile(r"(?!(true|false|null|inf|nan)$)[A-Za-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
 # These stay as they were typed. Hydra would print true as True, and 1e-3 as 0.001.
 _PLAIN_LIST = re.compile(r"[\w./+-]+(,[\w./+-]+)*", re.ASCII)
@@ -97,3 +98,14 @@ def option_name(text: str) -> str:
 
 def for_hydra(key: str, text: str) -> str:
     return f"{'++' if keys.is_free_form(key) else ''}{key}={text}"
+
+
+def plain_numbers(overrides: Sequence[str]) -> dict[str, int | float]:
+    """Those that set one of the schema's keys to a number, and that no override of its whole section may undo."""
+    texts = dict(override.partition("=")[::2] for override in overrides)
+    sections = texts.keys() - set(keys.GROUPS)
+    return {
+        key: int(text) if text.isdecimal() else float(text)
+        for key, text in texts.items()
+        if key in keys.fields() and _NUMBER.fullmatch(text) and key.rpartition(".")[0] not in sections
+    }

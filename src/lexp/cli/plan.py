@@ -8,9 +8,10 @@ from pathlib import Path
 from rich.console import Console
 
 from lexp.cli.compose import composing
-from lexp.sweep.display import Display
-from lexp.sweep.planner import Planner
-from lexp.sweep.workers import Workers
+from lexp.plan.table import print_plan
+from lexp.sweep.planning.planner import Planner
+from lexp.sweep.processes.workers import Workers
+from lexp.sweep.screen.display import Display
 
 
 def main(arguments: list[str], workers: Workers | None = None) -> int:
@@ -28,7 +29,5 @@ def main(arguments: list[str], workers: Workers | None = None) -> int:
     if options.json:
         print(json.dumps([row.as_json() for row in rows], indent=2))
     else:
-        from lexp.plan.table import print_plan  # Late, since SciPy would slow every mistake's message.
-
         print_plan(rows, Console())
     return 0

@@ -16,9 +16,9 @@ from lexp.cli.launch import launch
 from lexp.cli.main import SUBCOMMANDS
 from lexp.spec import keys
 from lexp.spec.secrets import redact_settings
-from lexp.sweep.display import Display
+from lexp.sweep.processes.workers import Workers
 from lexp.sweep.runner import Sweep
-from lexp.sweep.workers import Workers
+from lexp.sweep.screen.display import Display
 
 
 def main(arguments: list[str], workers: Workers | None = None) -> int:

@@ -23,8 +23,8 @@ from omegaconf import DictConfig
 
 from lexp.cli.overrides import to_text
 from lexp.spec.job import Job
-from lexp.sweep.on_node import run_on_node
-from lexp.sweep.workers import python_module
+from lexp.sweep.cluster.on_node import run_on_node
+from lexp.sweep.processes.workers import python_module
 
 
 @dataclass(frozen=True)

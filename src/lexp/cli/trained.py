@@ -30,7 +30,7 @@ def base_of(cell: CellFolder, spec: Spec, result: Result) -> ModelFiles:
     revision = result.environment.get("model_revision")
     where = {"revision": revision}
     if ModelFiles(revision=revision).is_local:
-        named = json.loads((cell.weights / "adapter_config.json").read_bytes())["base_model_name_or_path"]
+        named = json.loads(cell.adapter_config.read_bytes())["base_model_name_or_path"]
         where = {"id": named if spec.model.pretrained and Path(named).exists() else spec.model.id}
     files = fetch_model(spec.model.model_copy(update=where), any(cell.weights.glob("tokenizer*")))
     if files.revision != revision:

@@ -12,12 +12,13 @@ from lexp.cli.advice import invocation, mlflow_advice
 from lexp.cli.compose import composing
 from lexp.cli.launch import choose_site
 from lexp.cli.tuned_file import check_destination, write_experiment
+from lexp.report.tables import new_table, print_whole
 from lexp.results.units import show_bytes, show_figure
 from lexp.spec.errors import InputError
-from lexp.sweep.display import Display
+from lexp.sweep.planning.tuning import Tuned, Tuner, out_of_time
+from lexp.sweep.processes.workers import Workers
 from lexp.sweep.runner import Sweep
-from lexp.sweep.tuning import Tuned, Tuner, out_of_time
-from lexp.sweep.workers import Workers
+from lexp.sweep.screen.display import Display
 
 
 def main(arguments: list[str], workers: Workers | None = None) -> int:
@@ -67,8 +68,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _print_trials(tuned: Tuned, console: Console) -> None:
-    from lexp.report.terminal import new_table, print_whole  # Late, since SciPy would slow every mistake's message.
-
     if not tuned.trials:
         return
     sizes = {"predicted": "predicted peak", "peak": "measured peak", "reserved_max": "memory held"}

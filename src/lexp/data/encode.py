@@ -25,7 +25,7 @@ class Rendered(NamedTuple):
     add_eos: bool
 
 
-class Encoder:
+class TextEncoder:
     def __init__(self, tokenizer: Any) -> None:
         self.notes: set[str] = set()
         self._tokenizer = tokenizer

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from lexp.data.cache import cached
+from lexp.results.cache import cached
 from lexp.spec.errors import InputError, one_line
 
 _ADVICE = "Check the name; if it is private or gated, accept its terms and log in with `hf auth login`."

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from lexp.data.cache import cached
 from lexp.data.examples import Pictured
 from lexp.data.formats.row import Reading
 from lexp.data.reader import read_examples, start_reading
+from lexp.results.cache import cached
 from lexp.spec.digest import file_digest
 from lexp.spec.inputs import DataFile
 from lexp.spec.schema import Spec

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from lexp.data.cache import cached
 from lexp.data.formats.token_file import TokenFile, is_token_file, open_tokens
 from lexp.data.store import FileFacts, StoreFacts, Tokens, TokenStore, index_line
 from lexp.data.synthetic import SOURCE
+from lexp.results.cache import cached
 from lexp.spec.errors import InputError
 from lexp.spec.inputs import DataFile
 

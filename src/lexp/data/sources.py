@@ -9,7 +9,6 @@ from itertools import islice
 from pathlib import Path
 
 from lexp.data import arithmetic, folders, shapes, synthetic
-from lexp.data.cache import cached
 from lexp.data.examples import Pictured
 from lexp.data.formats.read import SUFFIXES, format_suffix
 from lexp.data.formats.token_file import TOKEN_SUFFIXES
@@ -17,6 +16,7 @@ from lexp.data.hub import fetch_split
 from lexp.data.image_column import IMAGE_SUFFIXES
 from lexp.data.reader import read_examples, start_reading
 from lexp.data.shards import are_tokens
+from lexp.results.cache import cached
 from lexp.spec.digest import digest, file_digest, files_digest
 from lexp.spec.errors import InputError, suggestion
 from lexp.spec.groups import DataSpec

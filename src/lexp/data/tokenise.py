@@ -6,8 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from lexp.data.cache import cached
-from lexp.data.encode import Encoder, Rendered
+from lexp.data.encode import Rendered, TextEncoder
 from lexp.data.examples import Chat, Pictured, Text
 from lexp.data.formats.read import format_suffix
 from lexp.data.formats.row import Reading, RowError
@@ -16,6 +15,7 @@ from lexp.data.packing import packed
 from lexp.data.reader import read_examples, start_reading
 from lexp.data.shards import Shards, are_tokens
 from lexp.data.store import Entry, FileFacts, StoreFacts, Tokens, TokenStore
+from lexp.results.cache import cached
 from lexp.spec.inputs import DataFile, ModelFiles
 from lexp.spec.schema import Spec
 from lexp.vision.tokens import with_image
@@ -39,7 +39,7 @@ def tokenised(
 
     def build(folder: Path) -> None:
         facts = StoreFacts()
-        entries = _entries(files, spec, Encoder(tokenizer()), facts)
+        entries = _entries(files, spec, TextEncoder(tokenizer()), facts)
         if images is not None:
             entries = _with_images(entries, images, tokenizer().bos_token_id)
         if spec.data.pack:
@@ -53,7 +53,7 @@ def tokenised(
     return TokenStore(cached("tokens", key, build))
 
 
-def _entries(files: Sequence[DataFile], spec: Spec, encoder: Encoder, facts: StoreFacts) -> Iterator[Entry]:
+def _entries(files: Sequence[DataFile], spec: Spec, encoder: TextEncoder, facts: StoreFacts) -> Iterator[Entry]:
     rows = count()
     for number, file in enumerate(files):
         reading = start_reading(file.path, spec, is_only_file=len(files) == 1)
@@ -72,7 +72,7 @@ def _with_images(entries: Iterator[Entry], images: ImageStore, bos: int | None) 
 
 
 def _chunks(
-    reading: Reading, spec: Spec, encoder: Encoder, facts: StoreFacts
+    reading: Reading, spec: Spec, encoder: TextEncoder, facts: StoreFacts
 ) -> Iterator[list[tuple[int, bool, Rendered]]]:
     chunk, characters = [], 0
     for line, read in read_examples(reading, spec.data):

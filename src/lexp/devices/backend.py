@@ -53,6 +53,8 @@ class Backend:
 
     def select(self) -> None:
         self.module.set_device(self.device)
+        if self.is_nvidia:  # From Hopper on, torch prefers cuDNN's attention, which builds a plan for each new shape.
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def synchronize(self) -> None:
         self.module.synchronize(self.device)
@@ -159,6 +161,11 @@ BACKENDS: dict[str, type[Backend]] = {"cuda": Backend, "xpu": Backend, "hpu": _G
 def backend_of(device: torch.device | str) -> Backend:
     device = torch.device(device)
     return BACKENDS.get(device.type, Backend)(device)
+
+
+def without_waiting(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A plain copy to a card waits for all its work. Only CUDA promises that the source may then be freed at once."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def may_be_intel() -> bool:

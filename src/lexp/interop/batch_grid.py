@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, median
 
+from lexp.interop.base import Format, FormatError, Imported, Record
 from lexp.interop.fields import Count, Fields, Positive, checked
 from lexp.interop.finished import FinishedCell
-from lexp.interop.format import Format, FormatError, Imported, Record
 from lexp.interop.json_text import find_objects, json_text
 from lexp.results.pace import timed_steps
 from lexp.results.record import Result
@@ -32,8 +32,9 @@ class _Row(Fields):
 
 class BatchGrid(Format):
     name = "batch_grid"
-    marker = re.compile(r'"(local_batch_size|global_batch_size_requested)"\s*:')
+    marker = re.compile(r'"global_batch_size_requested"\s*:')
     shared_file = "batch-grid.json"
+    needs_speeds = False
 
     def parse(self, text: str) -> list[Record]:
         lists = [grid.get("results") for grid in find_objects(text, self.marker)]

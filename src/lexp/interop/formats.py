@@ -1,7 +1,7 @@
 """The formats by name, and which one a text is in."""
 
+from lexp.interop.base import Format
 from lexp.interop.batch_grid import BatchGrid
-from lexp.interop.format import Format
 from lexp.interop.llmq import Llmq
 from lexp.interop.nanotron import Nanotron
 from lexp.interop.peft import Peft

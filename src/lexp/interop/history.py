@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
-from lexp.interop.format import FormatError
+from lexp.interop.base import FormatError
 from lexp.results.lines import Line
 from lexp.results.pace import timed_steps, uneven_pace
 from lexp.results.record import Result
@@ -37,7 +37,7 @@ def summarise(result: Result, steps: Sequence[Line]) -> None:
     result.measure(
         {
             "step_time_sec": _weighted_mean([(line["step_time_sec"], line.get("steps", 1)) for line in timed]),
-            "train_time_sec": sum(_seconds(line) for line in steps if "step_time_sec" in line) or None,
+            "train_time_sec": sum(map(_seconds, steps)) if steps and _covers_every_step(steps) else None,
             "train_loss": _weighted_mean([(line["loss"], line.get("steps", 1)) for line in losses]),
         }
     )
@@ -45,6 +45,11 @@ def summarise(result: Result, steps: Sequence[Line]) -> None:
         result.note(uneven)
     if result.status == "ok" and losses and not math.isfinite((last := losses[-1])["loss"]):
         result.status, result.error = "diverged", f"The loss was {last['loss']} at step {last['step']}."
+
+
+def _covers_every_step(steps: Sequence[Line]) -> bool:
+    are_timed = all("step_time_sec" in line for line in steps)
+    return are_timed and sum(line.get("steps", 1) for line in steps) == steps[-1]["step"]
 
 
 def _seconds(line: Line) -> float:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from lexp.data.formats.row import MOST_NESTING, RowError, check_nesting
-from lexp.interop.format import FormatError, Record
+from lexp.interop.base import FormatError, Record
 
 _OPENING = re.compile(r'\{\s*"')
 _LAST_WORD = re.compile(r'[^\s,:{}\[\]]*"?\s*')

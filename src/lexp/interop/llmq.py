@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lexp.interop import history
+from lexp.interop.base import Format, Imported, Record
 from lexp.interop.finished import FinishedCell
-from lexp.interop.format import Format, Imported, Record
 from lexp.interop.llmq_log import STEP_START, device_text, parse_runs, run_text
 from lexp.results.lines import Line
 from lexp.results.record import Result
@@ -97,7 +97,7 @@ def _flags(cell: FinishedCell) -> Record:
     flags: Record = {
         "model": cell.model_name,
         "seq-length": spec.seq_len,
-        "model-dtype": "fp32" if spec.precision.mixed and spec.method.trains_base else spec.precision.dtype,
+        "model-dtype": "fp32" if spec.has_masters else spec.precision.dtype,
         "matmul-dtype": "e4m3" if spec.precision.fp8 else spec.precision.dtype,
         "batch-size": spec.batch,
         "grad-accumulation": cell.accumulation,

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from lexp.interop.format import FormatError, Record
+from lexp.interop.base import FormatError, Record
 
 STEP_START = re.compile(r"^[ \t#]*\[T\] +step\b", re.MULTILINE)
 
@@ -42,10 +42,9 @@ def parse_runs(text: str) -> list[Record]:
             device = found[1].strip()
         elif runs and (found := _REMARK.fullmatch(line)):
             runs[-1][found[1]] = found[2]
-    logged = [run for run in runs if run["steps"] or "error" in run]
-    if not logged or logged[-1] is not runs[-1]:
+    if not runs or not (runs[-1]["steps"] or "error" in runs[-1]):
         raise FormatError("it is cut off: its last command has no log lines")
-    return logged
+    return [run if run["steps"] else {"error": "Its command has no log lines."} | run for run in runs]
 
 
 def run_text(run: Record) -> str:

@@ -11,9 +11,9 @@ from typing import Any
 from pydantic import Field
 
 from lexp.interop import history
+from lexp.interop.base import Format, Imported, Record
 from lexp.interop.fields import Amount, Count, Fields, checked
 from lexp.interop.finished import FinishedCell
-from lexp.interop.format import Format, Imported, Record
 from lexp.interop.json_text import find_objects, json_text
 from lexp.interop.peft_settings import TrainConfig, lexp_settings, peft_config, train_config
 from lexp.results.lines import Line

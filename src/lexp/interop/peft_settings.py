@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import Field
 
+from lexp.interop.base import Record
 from lexp.interop.fields import Count, Fields
 from lexp.interop.finished import FinishedCell
-from lexp.interop.format import Record
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _QUANTISED = {"nf4": "int4", "int8": "int8"}
@@ -87,7 +87,7 @@ def train_config(cell: FinishedCell) -> Record:
 
 def peft_config(cell: FinishedCell) -> Record | None:
     """The saved adapter's own, or as much of it as the settings give."""
-    method, saved = cell.spec.method, cell.folder.weights / "adapter_config.json"
+    method, saved = cell.spec.method, cell.folder.adapter_config
     if method.trains_base:
         return None
     if saved.exists():

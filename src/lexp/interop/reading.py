@@ -1,21 +1,25 @@
 """Read other tools' files and folders. Nothing is returned unless every file that is recognised is whole."""
 
+import lzma
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from lexp.data.formats.decoding import find_encoding, open_text
+from lexp.data.formats.read import format_suffix
 from lexp.data.formats.row import Reading
-from lexp.interop.format import FormatError, Imported
+from lexp.interop.base import FormatError, Imported
 from lexp.interop.formats import FORMATS, recognise
 from lexp.results.folder import CellFolder
 from lexp.spec.errors import InputError
 from lexp.spec.secrets import redact_settings
 
 _SUFFIXES = {".json", ".csv", ".tsv", ".md", ".txt", ".log", ".out"}
-_MOST_CHARACTERS = 2**28
+_HEAD_CHARACTERS, _MOST_CHARACTERS = 2**16, 2**28
+_STATE = "trainer_state.json"
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -71,11 +75,13 @@ def _text_of(path: Path) -> str:
         with open_text(path, encoding) as file:
             text = file.read(_MOST_CHARACTERS + 1)
     except InputError as error:
-        raise UnknownFormatError(str(error)) from None
+        with open_text(path, "utf-8", "replace") as file:
+            is_damaged_log = recognise(file.read(_HEAD_CHARACTERS))
+        raise (InputError if is_damaged_log else UnknownFormatError)(str(error)) from None
     except EOFError:
         raise InputError(f"{path} is cut off inside its compression.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
+    except (OSError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
     if len(text) > _MOST_CHARACTERS:
         raise UnknownFormatError(f"{path} is longer than the limit of {_MOST_CHARACTERS:,} characters.")
     return _COLOURS.sub("", text)
@@ -87,20 +93,26 @@ def _files_in(folder: Path, note: Callable[[str], None]) -> Iterator[Path]:
         if (record := CellFolder(here).record()) and record.uid:
             children.clear()  # One of lexp's own cells.
             continue
-        older = _older_checkpoints(here, children)
+        older = _older_states(here, children)
         if older:
-            note(f"Passed over {len(older)} checkpoints in {here}, which a later trainer_state.json covers.")
+            note(f"Passed over {len(older)} of the Trainer's states in {here}, which a later one covers.")
         children[:] = sorted(name for name in children if not name.startswith(".") and name not in older)
         for name in sorted(names):
-            if not name.startswith(".") and Path(name.lower().removesuffix(".gz")).suffix in _SUFFIXES:
+            if not name.startswith(".") and name not in older and format_suffix(Path(name)) in _SUFFIXES:
                 yield here / name
 
 
-def _older_checkpoints(folder: Path, children: Sequence[str]) -> list[str]:
-    """Each checkpoint of a Trainer holds the run so far."""
-    saved = [c for c in children if re.fullmatch(r"checkpoint-\d+", c) and (folder / c / "trainer_state.json").exists()]
-    saved.sort(key=lambda name: int(name.partition("-")[2]))
-    return saved if (folder / "trainer_state.json").exists() else saved[:-1]
+def _older_states(folder: Path, children: Sequence[str]) -> list[str]:
+    """Each state of a Trainer holds the run so far. The folder's own is the last, unless training went on."""
+    steps = {
+        child: int(found[1])
+        for child in children
+        if (found := re.fullmatch(r"checkpoint-(\d+)", child)) and (folder / child / _STATE).is_file()
+    }
+    if steps and (folder / _STATE).is_file():
+        reached = re.search(rb'"global_step": *(\d+)', (folder / _STATE).read_bytes())
+        steps[_STATE] = int(reached[1]) if reached else max(steps.values())
+    return sorted(steps, key=steps.__getitem__)[:-1]
 
 
 def _printable(value: Any) -> Any:

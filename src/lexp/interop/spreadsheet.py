@@ -3,7 +3,7 @@
 import csv
 import re
 
-from lexp.interop.format import FormatError
+from lexp.interop.base import FormatError
 
 _DECIMAL_COMMA = re.compile(r"^-?0,|,(\d{1,2}|\d{4,})$|,\d+e", re.IGNORECASE)
 _DOTS_FOR_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")

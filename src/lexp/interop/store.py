@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lexp.interop.format import Imported
+from lexp.interop.base import Imported, is_number
 from lexp.results import atomic, lines
 from lexp.results.folder import CellFolder
 from lexp.spec.digest import digest
@@ -43,4 +43,4 @@ def _as_any_tool_saves(value: Any) -> Any:
         return {key: _as_any_tool_saves(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_as_any_tool_saves, value))
-    return f"{value:.12g}" if isinstance(value, float) or (type(value) is int and abs(value) < 2**63) else value
+    return f"{value:.12g}" if is_number(value) else value

@@ -9,9 +9,9 @@ from statistics import fmean
 from pydantic import Field
 
 from lexp.interop import history
+from lexp.interop.base import Format, Imported, Record
 from lexp.interop.fields import Amount, Count, Fields, checked
 from lexp.interop.finished import FinishedCell
-from lexp.interop.format import Format, Imported, Record
 from lexp.interop.json_text import find_objects, json_text
 from lexp.results.lines import Line
 from lexp.results.metrics import EVAL_ACCURACY_SERIES, EVAL_LOSS_SERIES
@@ -57,7 +57,7 @@ class _State(Fields):
 class TrainerState(Format):
     name = "trainer_state"
     marker = re.compile(r'"(log_history|best_model_checkpoint|best_metric)"\s*:')
-    holds_failures = False
+    holds_failures = needs_speeds = False
 
     def parse(self, text: str) -> list[Record]:
         return find_objects(text, self.marker)

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable, Sequence
 
+from lexp.interop.base import Format, Record
 from lexp.interop.finished import FinishedCell
-from lexp.interop.format import Format, Record
 from lexp.spec.errors import InputError
 
 
@@ -31,4 +31,6 @@ def _why_not(form: Format, cell: FinishedCell) -> str | None:
         return None if source == form.name else f"it was imported from {source}, whose definitions differ"
     if cell.result.status != "ok":
         return None if form.holds_failures else f"it ended as {cell.result.status}, which {form.name} cannot say"
+    if cell.spec.precision.emulated and form.needs_speeds:
+        return "its fp8 was emulated, so it has no speed"
     return None if cell.steps else f"its {cell.folder.steps_file.name} is missing"

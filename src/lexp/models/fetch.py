@@ -133,7 +133,10 @@ def _snapshot(key: str, repo: str, revision: str | None, patterns: list[str]) ->
             repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=LateBar
         )
     except Exception as error:
-        raise InputError(explain_hub_error(f"{key}={repo}", repo, error)) from error
+        # Offline, the hub's library refuses a copy that lacks any matching file, be it only a licence.
+        found = getattr(error, "snapshot_path", None)
+        if not (found and _matching(Path(found), ["config.json", _ADAPTER[0]])):
+            raise InputError(explain_hub_error(f"{key}={repo}", repo, error)) from error
     return Path(found)
 
 

@@ -64,7 +64,7 @@ def stream_blocks(model: nn.Module, device: torch.device) -> None:
     policy = CPUOffloadPolicy(pin_memory=device.type != "cpu")
     for block in blocks:
         fully_shard(block, mesh=mesh, offload_policy=policy, reshard_after_forward=True)
-    # A common root lets each block fetch the next. It manages no weight itself.
+    # The blocks share their streams through a common root, which manages no weight itself.
     resident = {weight for weight in model.parameters() if not isinstance(weight, DTensor)}
     fully_shard(_holder(model, blocks[0]), mesh=mesh, offload_policy=policy, ignored_params=resident)
 

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lexp.data.batches import Step
 from lexp.data.micro_batch import MicroBatch
+from lexp.devices.backend import backend_of
 from lexp.evaluation.team import Item, Team
 from lexp.offload.optimizer import StreamedOptimizer
 from lexp.offload.weights import gather, overwrite, stored
@@ -117,9 +118,12 @@ class Engine(Team, Strategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            if getattr(optimizer, "is_paged", False):
+                _load_paged(optimizer, state)
+                continue
             optimizer.load_state_dict(state)
-        if not isinstance(self.optimizers[0], StreamedOptimizer):  # bitsandbytes leaves some of its state behind.
-            _optimizers_to_device(self.optimizers, self.root_device)
+            if not isinstance(optimizer, StreamedOptimizer):  # bitsandbytes leaves some of its state behind.
+                _optimizers_to_device([optimizer], self.root_device)
 
     def teardown(self) -> None:
         """Lightning would copy the model and optimizer to the host, which may not hold them."""
@@ -143,6 +147,19 @@ class Engine(Team, Strategy):
 def require_shape(name: str, saved: Tensor, shape: torch.Size) -> None:
     if saved.shape != shape:
         raise InputError(f"The checkpoint's {name} is {list(saved.shape)}, not {list(shape)}.")
+
+
+def _load_paged(optimizer: Any, saved: Mapping[str, Any]) -> None:
+    """bitsandbytes pages only the state that it makes itself, and would load all this onto the device."""
+    optimizer.load_state_dict(saved, move_to_device=False)
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            if name in ("state1", "state2"):
+                state[name] = optimizer.get_state_buffer(parameter, value.dtype)
+                backend_of(parameter.device).synchronize()  # The device fills it with zeros, and the host then copies.
+                state[name].copy_(value)
+            elif isinstance(value, Tensor):
+                state[name] = value.to(parameter.device)
 
 
 class OneDevice(Engine, SingleDeviceStrategy):

@@ -43,7 +43,6 @@ class Zero(OnRanks):
         self._stage = self.spec.strategy.stage
         self.in_lockstep = self._stage == 3
         # DeepSpeed's mixed precision has the model in bf16, and divides the fp32 masters. Adapters need none of that.
-        self._has_masters = self.placement.mixed and self.spec.method.trains_base
 
     def adopt(self, forward: Forward, source: Source | None) -> None:
         self.forward, self._source, self._root = forward, source, Root(forward.model)
@@ -53,7 +52,7 @@ class Zero(OnRanks):
             return
 
         def keep(_: str, weight: Tensor) -> Tensor:
-            return weight.to(self.placement.products) if self._has_masters else weight
+            return weight.to(self.placement.products) if self.spec.has_masters else weight
 
         for block in source.deal(forward.model, self.placement.device, keep):
             deepspeed.zero.Init(module=block, config_dict_or_path=self._config)
@@ -85,7 +84,7 @@ class Zero(OnRanks):
         return {
             "train_micro_batch_size_per_gpu": self.spec.batch,
             "gradient_clipping": self.spec.clip or 0,
-            "bf16": {"enabled": self._has_masters},
+            "bf16": {"enabled": self.spec.has_masters},
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": {key: value for key, value in zero.items() if value is not None}
@@ -201,7 +200,7 @@ class Zero(OnRanks):
     def model_to_save(self) -> Any:
         if self._source is not None:
             return self._source.refilled(self._whole(frozen_too=self.spec.method.trains_base))
-        for name, master in self._whole(frozen_too=False).items() if self._has_masters else ():
+        for name, master in self._whole(frozen_too=False).items() if self.spec.has_masters else ():
             self.forward.model.get_parameter(name).data = master
         return self.forward.model
 

@@ -14,7 +14,7 @@ def estimates(spec: Spec, config: Mapping[str, Any]) -> list[str]:
         "The pipeline's worst stage is worked out from a trace with no pipeline.": spec.pp > 1,
         "The step was traced uncompiled; compiled code usually keeps less.": spec.compile and not on_cpu,
         "int8 was traced through the CPU's products, with no outliers.": spec.quantization == "int8" and not on_cpu,
-        "Paged state is counted on the device, which it can leave.": ".Paged" in spec.optimizer.target and not on_cpu,
+        "Paged state is counted on the device, which it can leave.": spec.optimizer.is_paged and not on_cpu,
         "Every token was routed to the same experts.": bool(config.get("num_experts_per_tok")),
     }
     return [sentence for sentence, is_so in applies.items() if is_so]

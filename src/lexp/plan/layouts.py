@@ -17,11 +17,10 @@ def traced_twin(spec: Spec) -> Spec:
     if spec.pp > 1:
         changes["strategy"] = spec.strategy.model_copy(update={"reshard": False})
     if spec.strategy.engine == "deepspeed":
-        offload = [part for part in spec.memory.offload if part == "activations"]
-        changes["memory"] = MemorySpec.model_validate(dict(spec.memory) | {"offload": offload})
+        changes["memory"] = MemorySpec.model_validate(dict(spec.memory) | {"offload": spec.own_offload})
         changes["strategy"] = StrategySpec(engine="fsdp" if spec.splits_model else "ddp", shard_gradients=True)
         changes["precision"] = spec.precision.model_copy(
-            update={"mixed": spec.precision.mixed and not _has_masters(spec)}
+            update={"mixed": spec.precision.mixed and not spec.has_masters}
         )
     return spec.model_copy(update=changes)
 
@@ -51,7 +50,7 @@ def under_zero(spec: Spec, peaks: Peaks, trainable: int) -> Peaks:
     resting = peaks[f"{UPDATE} 1"]
 
     def estimated(phase: str, parts: Parts) -> Parts:
-        state = parts["optimizer"] * (2 if _has_masters(spec) else 1) // (1 if stage == 3 else ranks)
+        state = parts["optimizer"] * (2 if spec.has_masters else 1) // (1 if stage == 3 else ranks)
         own = {"optimizer": 0 if "optimizer" in offload else state + share}
         if stage == 2 or (stage == 3 and "optimizer" in offload):
             staying = 0 if "optimizer" in offload else resting["gradients"] // ranks
@@ -65,7 +64,3 @@ def under_zero(spec: Spec, peaks: Peaks, trainable: int) -> Peaks:
         return parts | own
 
     return {phase: estimated(phase, parts) for phase, parts in peaks.items()}
-
-
-def _has_masters(spec: Spec) -> bool:
-    return spec.precision.mixed and spec.method.trains_base

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lexp.results.folder import find_cells
+from lexp.results.finding import readable_cells
 from lexp.results.record import Result
 from lexp.spec.flat import flat_settings
 
@@ -31,8 +31,9 @@ _WEIGHTS = {
 
 
 def timed_cells(output_dir: Path) -> dict[Path, Result]:
-    results = {folder.path: folder.result() for folder in find_cells(output_dir)}
-    return {path: r for path, r in results.items() if r and r.status == "ok" and r.metrics["model_tflops"]}
+    return {
+        folder.path: r for folder, r in readable_cells(output_dir) if r.status == "ok" and r.metrics["model_tflops"]
+    }
 
 
 def most_similar(spec: dict[str, Any], device: str, parameters: int, timed: dict[Path, Result]) -> Path | None:

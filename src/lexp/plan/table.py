@@ -7,8 +7,8 @@ from rich.text import Text
 
 from lexp.plan.forecast import PARTS
 from lexp.plan.row import Row
-from lexp.report.labels import distinguishing, typed_settings
-from lexp.report.terminal import new_table, print_whole
+from lexp.report.tables import new_table, print_whole
+from lexp.results.labels import distinguishing, typed_settings
 from lexp.results.units import show_bytes, show_count, show_duration, show_flops
 
 

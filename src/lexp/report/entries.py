@@ -1,6 +1,5 @@
 """Cells as the rows of a comparison. Finished cells that differ only in `seed` are one row."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from lexp.report import statistics
-from lexp.report.labels import distinguishing, label, typed_settings
 from lexp.report.statistics import Estimate, Scores
 from lexp.results import lines
-from lexp.results.folder import CellFolder, find_cells
+from lexp.results.finding import finished_cells
+from lexp.results.folder import CellFolder
+from lexp.results.labels import distinguishing, label, typed_settings
 from lexp.results.record import Result
 from lexp.spec.digest import digest
 from lexp.spec.errors import InputError
@@ -100,23 +100,10 @@ class Entry:
 
 
 def load_runs(paths: Sequence[Path]) -> list[Run]:
-    """In the order in which they started.
-
-    A result that a rerun replaced counts only if it is named itself, and trials only if there is nothing else.
-    """
-    runs: dict[Path, Run] = {}
-    for path in paths:
-        if not path.exists():
-            raise InputError(f"{path}: no such folder. Name the folder that holds the results.")
-        root = (path.parent if path.name == "result.json" else path).resolve()
-        for folder in find_cells(root):
-            replaced = folder.path != root and re.search(r"\.earlier-\d+$", folder.path.name)
-            if not replaced and (result := folder.result()) is not None:
-                runs[folder.path] = Run(folder, result)
-    if not runs:
+    """In the order in which they started."""
+    if not (runs := [Run(*cell) for cell in finished_cells(paths).items()]):
         raise InputError(f"There is no finished cell in {', '.join(map(str, paths))}.")
-    whole = [run for run in runs.values() if not run.result.spec.get("trial")]
-    return sorted(whole or runs.values(), key=lambda run: run.result.started_at or 0)
+    return sorted(runs, key=lambda run: run.result.started_at or 0)
 
 
 def collapse_seeds(runs: Iterable[Run]) -> list[Entry]:

@@ -1,15 +1,11 @@
 """The table that ends a sweep."""
 
-from collections.abc import Sequence
-
-from rich import box
 from rich.console import Console
-from rich.segment import Segments
-from rich.table import Table
 from rich.text import Text
 
 from lexp.report.comparison import Comparison
 from lexp.report.grid import BEST, grid_of
+from lexp.report.tables import new_table, print_whole
 
 
 def print_table(comparison: Comparison, console: Console) -> None:
@@ -28,19 +24,3 @@ def print_table(comparison: Comparison, console: Console) -> None:
         console.print(Text(line), soft_wrap=True)
     for warning in comparison.warnings:
         console.print(Text(f"Warning: {warning}", "yellow"), soft_wrap=True)
-
-
-def new_table(word_headings: Sequence[str], figure_headings: Sequence[str]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
-    for heading in word_headings:
-        table.add_column(Text(heading), no_wrap=True)
-    for heading in figure_headings:
-        table.add_column(Text(heading.replace(" ", "\n", 1)), justify="right", no_wrap=True)
-    return table
-
-
-def print_whole(table: Table, console: Console) -> None:
-    """Wider than the terminal if need be, since a figure must never be cut short."""
-    width = console.measure(table, options=console.options.update_width(10_000)).maximum
-    console.print()
-    console.print(Segments(console.render(table, console.options.update_width(width))), crop=False)

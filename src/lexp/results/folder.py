@@ -1,21 +1,26 @@
 """The files in a cell's folder, which is the source of truth about the cell."""
 
+import json
 import os
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from filelock import BaseFileLock, FileLock
+from pydantic import BaseModel
 
 from lexp.results import atomic
-from lexp.results.record import Baseline, HeldOutLosses, Progress, Result, Scores, Status
+from lexp.results.record import SCHEMA, Baseline, HeldOutLosses, Progress, Result, Scores, Status
+from lexp.spec.errors import InputError
 
 Record = TypeVar("Record", bound=BaseModel)
 
 _RESERVED_BYTES = 2**17
-_MLFLOWS_COPIES = ("mlruns", "mlartifacts")
+
+
+class NewerSchemaError(InputError):
+    """A later release wrote it, so this one must neither guess at it nor overwrite it."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,11 @@ class CellFolder:
         return self.path / "weights"
 
     @property
+    def adapter_config(self) -> Path:
+        """It exists only if the weights are an adapter."""
+        return self.weights / "adapter_config.json"
+
+    @property
     def profile(self) -> Path:
         return self.path / "profile"
 
@@ -139,7 +149,7 @@ class CellFolder:
 
     def record(self) -> Result | None:
         """The result, or the draft of an unfinished cell."""
-        progress = self.progress()
+        progress = self.progress()  # First, since it goes only once the result is there.
         return self.result() or (progress.draft if progress else None)
 
     def write_progress(self, progress: Progress) -> None:
@@ -156,19 +166,24 @@ class CellFolder:
         return result
 
 
-def find_cells(path: Path) -> Iterator[CellFolder]:
-    """The cells at or below `path`, finished or not."""
-    folder = CellFolder(path)
-    if folder.result_file.exists() or folder.progress_file.exists():
-        yield folder
-    elif path.is_dir():
-        for child in sorted(path.iterdir()):
-            if child.is_dir() and not child.name.startswith(".") and child.name not in _MLFLOWS_COPIES:
-                yield from find_cells(child)
+def cell_lock(output_dir: Path, cell: str) -> BaseFileLock:
+    """Held by whoever writes to the cell's folder or its MLflow run."""
+    (output_dir / ".locks").mkdir(parents=True, exist_ok=True)
+    return FileLock(output_dir / ".locks" / f"{cell}.lock")
 
 
 def _read(path: Path, kind: type[Record]) -> Record | None:
     try:
-        return kind.model_validate_json(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValidationError):
+        content = json.loads(path.read_bytes())
+        _refuse_newer(path, content)
+        return kind.model_validate(content)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
+
+
+def _refuse_newer(path: Path, content: object) -> None:
+    record = content.get("draft", content) if isinstance(content, dict) else None
+    if isinstance(record, dict) and isinstance(schema := record.get("schema"), int) and schema > SCHEMA:
+        raise NewerSchemaError(
+            f"{path} was written by a newer lexp, in schema {schema}. This one reads up to {SCHEMA}. Upgrade lexp."
+        )

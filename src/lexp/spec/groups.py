@@ -45,6 +45,10 @@ class OptimizerSpec(Group):
     args: dict[str, Any] = Field(default={}, description="Its other arguments, such as `betas`.")
     family: str = Field(default="adam", description="Which of `method.rates` suits it.")
 
+    @property
+    def is_paged(self) -> bool:
+        return ".Paged" in self.target
+
 
 class PrecisionSpec(Group):
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = Field(

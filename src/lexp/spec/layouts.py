@@ -91,7 +91,7 @@ def _types(spec: Spec) -> Iterator[str]:
         yield f"{_name(spec)} has no loss scaling, which fp16 needs. Use precision=bf16_mixed or fp32."
     if precision.fp8 and (on_deepspeed or spec.tp > 1):
         yield f"{_name(spec)} has no fp8 products. Use strategy=ddp or fsdp."
-    if on_deepspeed and spec.method.trains_base and precision.dtype == "bf16" and not precision.mixed:
+    if on_deepspeed and spec.trains_in_half:
         yield "DeepSpeed always keeps master weights, and precision=bf16 has none. Use precision=bf16_mixed."
 
 

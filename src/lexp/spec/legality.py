@@ -37,7 +37,7 @@ def _why_not_on_any_layout(spec: Spec) -> str | None:
         )
     if spec.precision.dtype == "fp16" and not spec.precision.mixed:
         return "fp16 needs fp32 trained weights for loss scaling. Use precision=fp16_mixed."
-    if spec.hardware.kind == "mps" and spec.optimizer.target.startswith("bitsandbytes.optim.Paged"):
+    if spec.hardware.kind == "mps" and spec.optimizer.is_paged:
         return f"Apple devices have no paged memory for optimizer={spec.optimizer.name}. Use adamw8bit."
     if spec.precision.fp8 and spec.quantization != "none":
         return f"precision=fp8 needs the base in bf16, not in {spec.quantization}. Use quantize=none."
@@ -51,6 +51,6 @@ def _why_not_offloaded(spec: Spec, offload: set[str]) -> str | None:
         return f"A base in {spec.quantization} must stay on its device. Leave weights out of memory.offload."
     if offload & {"gradients", "weights"} and spec.precision.dtype == "fp16":
         return "Loss scaling needs the gradients on the device. Use precision=bf16_mixed, or offload less."
-    if offload - {"activations"} and ".Paged" in spec.optimizer.target:
+    if offload - {"activations"} and spec.optimizer.is_paged:
         return f"optimizer={spec.optimizer.name} moves its state by itself. With memory.offload, use adamw8bit."
     return None

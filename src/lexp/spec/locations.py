@@ -1,7 +1,12 @@
 """Where the built-in config and the cache are."""
 
 import os
+import tempfile
+from functools import cache
 from pathlib import Path
+
+SPARE_CACHE = ".lexp_cache"
+"""In the current folder, where the home folder is read-only, as on many clusters."""
 
 
 def builtin_conf() -> Path:
@@ -14,4 +19,15 @@ def cache_dir() -> Path:
     """Holds only what lexp can make again, such as tokenised data."""
     if chosen := os.environ.get("LEXP_CACHE"):
         return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lexp"
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lexp"
+    return usual if _can_be_written(usual) else Path.cwd() / SPARE_CACHE
+
+
+@cache
+def _can_be_written(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True

@@ -1,10 +1,8 @@
 """What a machine has, and what `hardware=auto` and `precision=auto` make of it."""
 
-import re
-
 from pydantic import BaseModel
 
-from lexp.spec.cards import card_file
+from lexp.spec.cards import card_file, is_card
 from lexp.spec.errors import InputError
 from lexp.spec.groups import DeviceKind, HardwareSpec, PrecisionSpec
 
@@ -40,7 +38,8 @@ class Machine(BaseModel):
 
 def choose_device(hardware: HardwareSpec, machine: Machine) -> Device:
     for device in machine.devices:
-        if hardware.kind in ("auto", device.kind) and re.search(hardware.device_pattern or "", device.name):
+        pattern = hardware.device_pattern
+        if hardware.kind in ("auto", device.kind) and (not pattern or is_card(pattern, device.name)):
             return device
     present = " and ".join(f"{device.name} ({device.kind})" for device in machine.devices)
     raise InputError(f"hardware={hardware.name} is not in this machine, which has {present}. Use hardware=auto.")

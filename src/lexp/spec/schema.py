@@ -151,6 +151,20 @@ class Spec(Section):
         return self.tp * self.pp > 1 or self.strategy.engine == "fsdp" or self.strategy.stage == 3
 
     @property
+    def has_masters(self) -> bool:
+        """Whether the base's trained weights are in fp32, beside products in half precision."""
+        return self.precision.mixed and self.method.trains_base
+
+    @property
+    def trains_in_half(self) -> bool:
+        return self.method.trains_base and self.precision.dtype != "fp32" and not self.precision.mixed
+
+    @property
+    def own_offload(self) -> list[str]:
+        """What lexp itself moves to the host. DeepSpeed moves all but the activations."""
+        return [part for part in self.memory.offload if part == "activations" or self.strategy.engine != "deepspeed"]
+
+    @property
     def generates(self) -> bool:
         return self.data.has_test if self.scorer == "auto" else self.scorer != "none"
 

@@ -4,18 +4,17 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from lexp.results.folder import find_cells
-from lexp.sweep.cell import cell_lock
-from lexp.sweep.queue import is_queued
-from lexp.sweep.supervise import scrub
+from lexp.results.finding import find_cells, readable_cells
+from lexp.results.folder import cell_lock
+from lexp.sweep.cluster.queue import is_queued
+from lexp.sweep.processes.supervise import scrub
 from lexp.tracking.forwarder import Forwarder
 
 
 def deliver_backlog(path: Path, forwarder: Forwarder, *, check_all: bool = False) -> int:
     """Returns how many cells are now whole in MLflow. `check_all` includes those that were delivered once."""
     delivered = 0
-    for folder in find_cells(path):
-        record = folder.record()
+    for folder, record in ((cell, cell.record()) for cell in find_cells(path)) if check_all else readable_cells(path):
         if record is None or not record.uid or (record.mlflow_run_id and not check_all) or is_queued(folder):
             continue
         try:

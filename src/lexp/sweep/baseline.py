@@ -5,11 +5,11 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from lexp.data.cache import cached
+from lexp.results.cache import cached
 from lexp.results.folder import CellFolder
 from lexp.spec.job import Job
-from lexp.sweep.supervise import Supervision
-from lexp.sweep.workers import Workers
+from lexp.sweep.processes.supervise import Supervision
+from lexp.sweep.processes.workers import Workers
 
 
 class _NotScoredError(Exception):

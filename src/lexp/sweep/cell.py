@@ -7,8 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock
-
 from lexp.results.folder import CellFolder
 from lexp.results.record import Result
 from lexp.spec.digest import digest
@@ -28,12 +26,6 @@ HANDED_OVER = "Steps 1 to"
 _LONGEST_NAME = 100
 _LEFT_ON_REQUEST = ("save_weights", "keep_checkpoints", "profile")
 _DECIDE_THE_BASELINE = {"model", "vision", "data", "seq_len", "precision", "quantize", "scorer"}
-
-
-def cell_lock(output_dir: Path, cell: str) -> BaseFileLock:
-    """Held by whoever writes to the cell's folder or its MLflow run."""
-    (output_dir / ".locks").mkdir(parents=True, exist_ok=True)
-    return FileLock(output_dir / ".locks" / f"{cell}.lock")
 
 
 class Cell:
@@ -66,8 +58,10 @@ class Cell:
 
     def folder(self) -> CellFolder:
         """The folder is found by the identity that ends its name, whichever command first named it."""
-        existing = next(self.output_dir.glob(f"*-{self.identity}"), None)
-        return CellFolder(existing or self.output_dir / f"{self._readable_name()}-{self.identity}")
+        ending = f"-{self.identity}"
+        if not (own := self.output_dir / (self._readable_name + ending)).is_dir():
+            own = next(self.output_dir.glob(f"*{ending}"), own)
+        return CellFolder(own)
 
     def finished_result(self) -> Result | None:
         result = self.folder().result()
@@ -97,6 +91,7 @@ class Cell:
                 "device": self.device.name,
                 "threads": self.device.threads,
                 "model_revision": self.inputs.model.revision,
+                **({"encoder_revision": self.inputs.encoder.revision} if self.inputs.encoder else {}),
                 "versions": self.versions,
                 **self.raised_batch(),
             },
@@ -135,8 +130,9 @@ class Cell:
         recorded: dict[str, Any] = redact_settings(self.spec.model_dump(mode="json"))
         return recorded
 
+    @cached_property
     def _readable_name(self) -> str:
-        settings = dict(override.lstrip("+").partition("=")[::2] for override in self.overrides)
+        settings = dict(override.partition("=")[::2] for override in self.overrides)
         for key in ("method", *HOUSEKEEPING):
             settings.pop(key, None)
         words = [self.spec.method.name, *(f"{k}={v.rstrip('/').rpartition('/')[2]}" for k, v in settings.items())]

@@ -45,6 +45,8 @@ def check_continuation(spec: Spec, inputs: Inputs) -> None:
         raise InputError(f"continue_from keeps its optimizer's state {before}. Set strategy, tp and pp to match.")
     if result.environment.get("model_revision") != inputs.model.revision:
         raise InputError(f"continue_from was trained on another model, {then.get('model.id') or then['model']}.")
+    if inputs.encoder and result.environment.get("encoder_revision") != inputs.encoder.revision:
+        raise InputError(f"continue_from was trained on another revision of vision.id={spec.vision.id}.")
 
 
 def _optimizer_form(settings: dict[str, Any]) -> str:

@@ -29,8 +29,7 @@ def disk_warnings(cells: Sequence[tuple[Cell, Prepared]]) -> list[str]:
 def _needs(cell: Cell, prepared: Prepared) -> tuple[int, int]:
     """The bytes that stay, and those held only while the cell runs."""
     spec = cell.spec
-    is_half = spec.method.trains_base and spec.precision.dtype != "fp32" and not spec.precision.mixed
-    weights = prepared.trainable * (_FP32 // 2 if is_half else _FP32)
+    weights = prepared.trainable * (_FP32 // 2 if spec.trains_in_half else _FP32)
     base = 0 if spec.model.pretrained or spec.method.trains_base else prepared.parameters * _FP32
     kept = spec.save_weights * (weights + base) + spec.keep_checkpoints * _STATE_COPIES * weights
     checkpoints = _CHECKPOINTS_AT_ONCE * bool(spec.checkpoint_every or spec.checkpoint_interval)

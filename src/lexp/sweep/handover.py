@@ -8,9 +8,10 @@ from pathlib import Path
 from filelock import Timeout
 
 from lexp.results import atomic, lines
-from lexp.results.folder import CellFolder
-from lexp.sweep.cell import HANDED_OVER, Cell, cell_lock
-from lexp.sweep.queue import is_queued
+from lexp.results.finding import readable_cells
+from lexp.results.folder import CellFolder, cell_lock
+from lexp.sweep.cell import HANDED_OVER, Cell
+from lexp.sweep.cluster.queue import is_queued
 
 
 def take_over_checkpoint(cell: Cell, folder: CellFolder, in_this_sweep: Collection[str]) -> str | None:
@@ -19,7 +20,7 @@ def take_over_checkpoint(cell: Cell, folder: CellFolder, in_this_sweep: Collecti
         return None
     taken = cell.output_dir.glob("*/checkpoints/step-*.ckpt")
     for other in dict.fromkeys(CellFolder(file.parents[1]) for file in sorted(taken, key=_step, reverse=True)):
-        record = other.record()
+        record = dict(readable_cells(other.path)).get(other)
         if record is None or record.lineage != cell.lineage or record.cell in in_this_sweep or is_queued(other):
             continue
         try:

@@ -1,38 +1,18 @@
-"""Find each distinct model and data set of a sweep once, and have a worker check and tokenise them."""
+"""Find each distinct model and data set of a sweep once."""
 
-import tempfile
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 
 from lexp.data.sources import data_of
 from lexp.models.fetch import fetch_adapter, fetch_encoder, fetch_model, fetch_outline
 from lexp.spec.digest import digest
-from lexp.spec.errors import InputError
 from lexp.spec.identity import own_code
 from lexp.spec.inputs import DataFiles, Inputs, ModelFiles
-from lexp.spec.job import Prepared
 from lexp.spec.schema import Spec
-from lexp.sweep.cell import Cell
 from lexp.sweep.continuation import find_continued
-from lexp.sweep.display import Display
-from lexp.sweep.supervise import Supervision
-from lexp.sweep.workers import Workers
+from lexp.sweep.processes.workers import Workers
+from lexp.sweep.screen.display import Display
 from lexp.vision.saved import PROJECTION_FILE
-
-_CHECKED_BY_PREPARE = {
-    "model",
-    "vision",
-    "data",
-    "seq_len",
-    "precision",
-    "hardware",
-    "callbacks",
-    "loggers",
-    "optimizer",
-    "scorer",
-    "generation",
-}
 
 
 class InputFinder:
@@ -74,33 +54,3 @@ class InputFinder:
         if (key := digest([spec.vision, start])) not in self._encoders:
             self._encoders[key] = fetch_encoder(spec.vision, self._with_weights, start)
         return found.model_copy(update={"encoder": self._encoders[key], "projection": start})
-
-
-class Preparer:
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
-        self._prepared: dict[str, Prepared] = {}
-        self._peaks: dict[str, float | None] = {}
-
-    def prepare(self, cell: Cell) -> Prepared:
-        spec = cell.spec
-        method = [spec.method.target, spec.method.args, spec.lora]
-        length = [spec.continue_from, spec.steps, spec.epochs, spec.global_batch] if spec.continue_from else None
-        key = digest([spec.model_dump(include=_CHECKED_BY_PREPARE), method, length, cell.device.threads])
-        if key not in self._prepared:
-            rated = digest([spec.hardware, spec.precision.dtype, cell.device.threads])
-            self._prepared[key] = self._run(cell, self._peaks.get(rated))
-            self._peaks[rated] = self._prepared[key].peak_tflops
-        return self._prepared[key]
-
-    def _run(self, cell: Cell, known_peak: float | None) -> Prepared:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch)
-            job = cell.job("prepare", folder, known_peak)
-            patient = job.model_copy(update={"spec": job.spec.model_copy(update={"timeout": None})})
-            if failure := Supervision(patient, self._workers).finish():
-                raise InputError(f"The model and data could not be prepared. {failure[1]}")
-            prepared = Prepared.model_validate_json(Prepared.file_in(folder).read_bytes())
-        if prepared.error:
-            raise InputError(prepared.error)
-        return prepared

@@ -12,23 +12,24 @@ from filelock import Timeout
 
 from lexp.plan.fit import Room
 from lexp.results import atomic
-from lexp.results.folder import CellFolder
+from lexp.results.folder import CellFolder, cell_lock
 from lexp.results.record import Progress, Result
 from lexp.spec.errors import InputError
 from lexp.spec.job import Prepared
 from lexp.spec.schema import Request
 from lexp.sweep.backlog import deliver_backlog
-from lexp.sweep.cell import Cell, cell_lock
+from lexp.sweep.cell import Cell
+from lexp.sweep.cluster.queue import is_queued
 from lexp.sweep.disk import disk_warnings
-from lexp.sweep.display import Display
-from lexp.sweep.forecasts import Forecaster
 from lexp.sweep.handover import take_over_checkpoint
-from lexp.sweep.inputs import InputFinder, Preparer
-from lexp.sweep.queue import is_queued
-from lexp.sweep.remedies import Remedies
+from lexp.sweep.inputs import InputFinder
+from lexp.sweep.planning.forecasts import Forecaster
+from lexp.sweep.planning.remedies import Remedies
+from lexp.sweep.prepare import Preparer
+from lexp.sweep.processes.supervise import Attempt, stop_in_order
+from lexp.sweep.processes.workers import Workers
+from lexp.sweep.screen.display import Display
 from lexp.sweep.site import Site
-from lexp.sweep.supervise import Attempt, stop_in_order
-from lexp.sweep.workers import Workers
 from lexp.tracking.forwarder import Forwarder
 
 
@@ -86,8 +87,9 @@ class Sweep:
         first: dict[object, int] = {}
         for position, request in enumerate(requests):
             first.setdefault(self._cell(request).key, position)
-        finished = [self._cells[key] for key in first if self._cells[key].finished_result()]
-        pending = {position: self._cells[key] for key, position in first.items() if self._cells[key] not in finished}
+        cells = {position: self._cells[key] for key, position in first.items()}
+        pending = {position: cell for position, cell in cells.items() if not cell.finished_result()}
+        finished = [cell for position, cell in cells.items() if position not in pending]
 
         self.display.begin(list(self._cells.values()))
         prepared = self._prepare(list(pending.values()))
@@ -191,14 +193,12 @@ class Sweep:
                 return False
             if cell.finished_result() is not None:
                 self._settle(cell, cell.folder(), skipped=True)
-            elif cell.why_unsupported:
+            elif cell.why_unsupported or is_left_out:
+                reason = (
+                    cell.why_unsupported or f"Not run, as skip_predicted_oom asks. {self._remedies.after_oom(cell)}"
+                )
                 folder, draft = self._open_folder(cell)
-                folder.finish(draft, "unsupported", cell.why_unsupported)
-                self._settle(cell, folder, skipped=False)
-            elif is_left_out:
-                reason = f"Not run, as skip_predicted_oom asks. {self._remedies.after_oom(cell)}"
-                folder, draft = self._open_folder(cell)
-                folder.finish(draft, "oom", reason)
+                folder.finish(draft, "unsupported" if cell.why_unsupported else "oom", reason)
                 self._settle(cell, folder, skipped=False)
             elif not trains:  # Its result has just gone.
                 return False

@@ -5,10 +5,10 @@ from lexp.spec.machine import Device, choose_device
 from lexp.spec.schema import Spec
 from lexp.sweep.baseline import provide_baseline
 from lexp.sweep.cell import Cell
-from lexp.sweep.display import Display
+from lexp.sweep.processes.supervise import Attempt, Supervision
+from lexp.sweep.processes.workers import Workers
+from lexp.sweep.screen.display import Display
 from lexp.sweep.slots import Slot, free_slot, slot_count
-from lexp.sweep.supervise import Attempt, Supervision
-from lexp.sweep.workers import Workers
 
 
 class Site:

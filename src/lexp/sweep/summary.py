@@ -13,8 +13,8 @@ from lexp.report.comparison import Comparison
 from lexp.report.entries import Run
 from lexp.report.page import render_page
 from lexp.results import atomic
+from lexp.results.folder import cell_lock
 from lexp.spec.digest import digest
-from lexp.sweep.cell import cell_lock
 from lexp.sweep.runner import Outcome
 from lexp.tracking.forwarder import Forwarder
 

@@ -1,6 +1,7 @@
 """Bring one MLflow run level with its cell's folder. Doing so twice adds nothing."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 from mlflow import MlflowClient
@@ -93,6 +94,10 @@ class Delivery:
         return str(found.experiment_id)
 
     def _find(self, record: Result) -> Any:
+        if record.mlflow_run_id:  # A search takes many times as long.
+            with suppress(MlflowException):
+                if (run := self._client.get_run(record.mlflow_run_id)).info.experiment_id == self._experiment_id():
+                    return run
         query = f"tags.`{_UID_TAG}` = '{record.uid}'"
         return next(iter(self._client.search_runs([self._experiment_id()], query, ViewType.ALL, 1)), None)
 

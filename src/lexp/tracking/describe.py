@@ -2,6 +2,7 @@
 
 import re
 
+from lexp.results.labels import label, typed_settings
 from lexp.results.record import Result
 from lexp.spec.flat import flat_settings
 from lexp.spec.identity import HOUSEKEEPING
@@ -17,10 +18,9 @@ def valid_name(name: str) -> str:
 
 
 def run_name(record: Result) -> str:
-    shown = [o for o in record.overrides if o.lstrip("+").partition("=")[0] not in HOUSEKEEPING]
-    if label := record.spec.get("label"):
-        shown = [label, *(o for o in shown if o.startswith(("seed=", "lr_scale=")))]
-    return " ".join(shown)[:250] or record.source or f"method={record.spec['method']['name']}"
+    shown = [override for override in record.overrides if override.partition("=")[0] not in HOUSEKEEPING]
+    name = label(typed_settings(shown, record.spec.get("label")))
+    return name[:250] or record.source or f"method={record.spec['method']['name']}"
 
 
 def params(record: Result) -> dict[str, str]:

@@ -5,14 +5,13 @@ from lexp.spec.schema import Spec
 
 def caveats(spec: Spec) -> list[str]:
     notes, on_cpu, precision = [], spec.hardware.kind == "cpu", spec.precision
-    if spec.optimizer.target.startswith("bitsandbytes.optim.Paged"):
+    if spec.optimizer.is_paged:
         notes.append(
             f"optimizer={spec.optimizer.name} ran unpaged: a CPU has no other memory to page to."
             if on_cpu
             else "Paged optimizer state lies outside torch's allocator, so the memory figures leave it out."
         )
-    in_bf16 = spec.method.trains_base and precision.dtype == "bf16" and not precision.mixed
-    if in_bf16 and not spec.optimizer.target.endswith("AdamWBf16"):
+    if spec.trains_in_half and not spec.optimizer.target.endswith("AdamWBf16"):
         notes.append(
             "Weights in bf16 round small updates away; precision=bf16_mixed or optimizer=adamw_bf16 keeps them."
         )
@@ -20,9 +19,11 @@ def caveats(spec: Spec) -> list[str]:
         notes.append("This is a trial of speed and memory. Its losses mean nothing.")
     if precision.emulated:
         notes.append("fp8 was emulated, so this cell has no speed, and its memory is not that of real fp8.")
+    elif precision.fp8 and not spec.method.trains_base and not spec.compile:
+        notes.append("Unless compile=true, torchao also computes the frozen weights' gradients, which costs time.")
     if spec.memory.offload and on_cpu:
         notes.append("memory.offload saved nothing: a CPU's memory is the host's.")
-    elif "master" in spec.memory.offload and not (precision.mixed and spec.method.trains_base):
+    elif "master" in spec.memory.offload and not spec.has_masters:
         notes.append("There were no master weights to offload: only a full model in mixed precision has them.")
     if on_cpu and spec.devices > 1:
         notes.append("These ranks shared one CPU, so their speed says nothing of several GPUs.")

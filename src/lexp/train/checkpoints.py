@@ -92,12 +92,8 @@ class Checkpoints(Callback):
             self._random_state = states[seat.rank]
         else:
             seed_everything(own_seed(self._spec.seed + step, seat), verbose=False)
-            for name in [
-                name
-                for name in checkpoint["callbacks"]
-                if name in ("ThroughputMonitor", "FlopsMonitor", "MemoryMonitor")
-            ]:
-                del checkpoint["callbacks"][name]  # Their speed and memory were another layout's.
+            for name in ("ThroughputMonitor", "FlopsMonitor", "MemoryMonitor", "PowerMonitor"):
+                checkpoint["callbacks"].pop(name, None)  # Their speed and memory were another layout's.
         steps = trainer.fit_loop.epoch_loop
         steps.manual_optimization.optim_step_progress.total.completed = steps._batches_that_stepped = step
         for epochs in (trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current):

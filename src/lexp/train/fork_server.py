@@ -86,10 +86,12 @@ def _preload() -> bool:
     for module in ("lexp.train.worker", "lexp.methods.lora", "transformers.models.llama.modeling_llama"):
         importlib.import_module(module)
     import torch
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     from lexp.devices.backend import may_be_intel
     from lexp.models.quantize import import_bitsandbytes
 
+    get_checkpoint_conversion_mapping("llama")  # Its first call compiles a thousand patterns.
     if may_be_intel():  # Their drivers are not known to survive one either.
         gc.enable()
         return False

@@ -18,7 +18,7 @@ from lexp.spec.schema import Spec
 
 
 def optimizer_for(method: Method, model: Any, spec: Spec, regroup: Callable[[Groups], Groups]) -> Optimizer:
-    offload = set() if spec.strategy.engine == "deepspeed" else set(spec.memory.offload) - {"activations"}
+    offload = set(spec.own_offload) - {"activations"}
     if offload & {"gradients", "weights"} and type(method).after_step is not Method.after_step:
         raise UnsupportedError(
             f"method={spec.method.name} needs its weights and gradients on the device. Offload less."
@@ -35,7 +35,7 @@ def optimizer_for(method: Method, model: Any, spec: Spec, regroup: Callable[[Gro
 
 
 def build_optimizer(spec: Spec, groups: list[dict[str, Any]], lr: float) -> Optimizer:
-    if _is_bitsandbytes(spec):
+    if spec.optimizer.target.startswith("bitsandbytes."):
         import_bitsandbytes()
     optimizer_class = user_code.load(spec.optimizer.target)
     options = dict(spec.optimizer.args)
@@ -50,7 +50,3 @@ def build_optimizer(spec: Spec, groups: list[dict[str, Any]], lr: float) -> Opti
     except (TypeError, ValueError) as error:
         raise InputError(f"optimizer={spec.optimizer.name} refuses its settings: {error}") from error
     return optimizer
-
-
-def _is_bitsandbytes(spec: Spec) -> bool:
-    return spec.optimizer.target.startswith("bitsandbytes.")

@@ -23,7 +23,9 @@ def open_image(source: Path | bytes) -> Image.Image:
     try:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
             _check_size(*image.size)
-            return _as_rgb(ImageOps.exif_transpose(image))
+            # A float, or a TIFF's 32-bit integer, does not say which level is white.
+            has_no_scale = image.mode == "F" or (image.mode, image.format) == ("I", "TIFF")
+            return _as_rgb(ImageOps.exif_transpose(image), has_no_scale)
     except ImageError:
         raise
     except Image.DecompressionBombError:
@@ -41,17 +43,17 @@ def _check_size(width: int, height: int) -> None:
         raise ImageError(f"is {width:,} × {height:,}, over the limit of {_MOST_ELONGATED} to 1. Crop it")
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _as_rgb(image: Image.Image, has_no_scale: bool) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        image = _in_eight_bits(image)
+        image = _in_eight_bits(image, has_no_scale)
     if not image.has_transparency_data:
         return image.convert("RGB")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
-def _in_eight_bits(image: Image.Image) -> Image.Image:
+def _in_eight_bits(image: Image.Image, has_no_scale: bool) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
     levels = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    white = 65535 if image.mode != "F" else next((top for top in (1, 255) if levels.max() <= top), 65535)
+    white = next((top for top in (1, 255) if has_no_scale and levels.max() <= top), 65535)
     grey = np.rint(np.clip(levels / white, 0, 1) * 255)
     return Image.fromarray(np.where(levels == image.info.get("transparency"), 255, grey).astype(np.uint8))

@@ -79,6 +79,8 @@ class Encoder:
         if not np.allclose(self.pixels(noise) * scale + offset, self._processed(noise), atol=float(scale.max())):
             raise InputError(f"{self._setting} prepares images by more than a scale and an offset for each colour.")
         (tokens, self.width), self.flops = self._trace(black.shape)
+        if self._vision.tokens not in (None, tokens) and black.shape[1] != black.shape[2]:
+            raise InputError(f"vision.tokens averages a square of patches, and {self._setting} has none. Leave it out.")
         self.intake = Intake(black.shape, scale.ravel().tolist(), offset.ravel().tolist(), self._pooled_side(tokens))
         self.tokens = self._vision.tokens or tokens
 

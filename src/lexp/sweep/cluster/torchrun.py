@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lexp.spec.digest import digest
-from lexp.sweep import nodes
-from lexp.sweep.workers import Workers
+from lexp.sweep.cluster import nodes
+from lexp.sweep.processes.workers import Workers
 
 _THIS_RUN = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
 

@@ -12,7 +12,7 @@ from lexp.results.units import show_bytes
 from lexp.spec.errors import InputError
 from lexp.spec.schema import Request
 from lexp.sweep.cell import Cell
-from lexp.sweep.forecasts import Forecaster
+from lexp.sweep.planning.forecasts import Forecaster
 
 _WITHOUT_A_PREDICTION = "Try a smaller batch, memory=recompute or method=qlora."
 # Where a cell ran out of memory against the prediction, a remedy has to save this much.

@@ -19,12 +19,12 @@ from lexp.spec.job import Job
 from lexp.spec.machine import Device, choose_device, taken_on_trust
 from lexp.spec.schema import Spec
 from lexp.sweep.cell import Cell
-from lexp.sweep.crew import last_words
-from lexp.sweep.display import Display
-from lexp.sweep.queue import Listed, Ticket, listing
+from lexp.sweep.cluster.queue import Listed, Ticket, listing
+from lexp.sweep.processes.crew import last_words
+from lexp.sweep.processes.supervise import Attempt
+from lexp.sweep.processes.workers import Workers
+from lexp.sweep.screen.display import Display
 from lexp.sweep.site import Site
-from lexp.sweep.supervise import Attempt
-from lexp.sweep.workers import Workers
 
 _CPUS_FOR_A_GPU = 4
 _ORDINARY_WAITS = ("None", "Priority", "Resources", "BeginTime", "JobArrayTaskLimit")
@@ -93,6 +93,8 @@ class Slurm(Site):
     def device_for(self, spec: Spec) -> Device:
         """A named card is taken on trust, and checked on the node. Anything else is taken to be like this machine."""
         hardware, settings = spec.hardware, self._settings
+        if settings["nodes"] not in (1, spec.nodes):
+            raise InputError(f"hydra.launcher.nodes would be overruled. Set nodes={settings['nodes']} instead.")
         if hardware.kind not in ("auto", "cpu", "mps"):
             return taken_on_trust(hardware)
         device = choose_device(hardware, self.workers.machine)
@@ -100,8 +102,6 @@ class Slurm(Site):
             raise InputError(
                 "The jobs ask for GPUs, and this machine has none to go by. Name the card, as in hardware=h100-sxm."
             )
-        if settings["nodes"] not in (1, spec.nodes):
-            raise InputError(f"hydra.launcher.nodes would be overruled. Set nodes={settings['nodes']} instead.")
         threads = device.threads and self._cpus(spec.devices, device.kind)
         return device.model_copy(update={"count": None, "nodes": None, "threads": threads}).shared_by(spec.devices)
 
@@ -120,6 +120,8 @@ class Slurm(Site):
         resources = {"nodes": spec.nodes, "tasks_per_node": 1, "cpus_per_task": cpus}
         if kind in ("cuda", "xpu") and not self._asks_for_gpus:
             resources["gpus_per_node"] = spec.devices
+        elif each := self._settings["gpus_per_task"]:
+            resources["gpus_per_task"] = max(each * self._settings["tasks_per_node"], spec.devices)
         array = next((a for a in self._arrays if a.submitter is None and a.resources == resources), None)
         if array is None:
             name = f"{re.sub(r'[^A-Za-z0-9_.-]', '-', self._settings['name'])}-{uuid.uuid4().hex[:8]}"

@@ -13,10 +13,10 @@ from lexp.spec.errors import InputError
 from lexp.spec.job import Job
 from lexp.spec.legality import why_unsupported
 from lexp.spec.machine import choose_device
-from lexp.sweep import nodes
 from lexp.sweep.baseline import provide_baseline
-from lexp.sweep.supervise import Supervision, stop_in_order
-from lexp.sweep.workers import Workers
+from lexp.sweep.cluster import nodes
+from lexp.sweep.processes.supervise import Supervision, stop_in_order
+from lexp.sweep.processes.workers import Workers
 
 
 def run_on_node(job: Job, node: int, warning: signal.Signals) -> None:

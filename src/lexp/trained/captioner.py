@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from lexp.data import encode
+from lexp.data.encode import TextEncoder
 from lexp.data.examples import Chat, Pair
 from lexp.data.formats.row import RowError
 from lexp.data.messages import said
@@ -15,7 +15,7 @@ from lexp.models.tokenizer import decode, load_tokenizer
 from lexp.spec.errors import InputError
 from lexp.spec.groups import ModelSpec
 from lexp.spec.inputs import ModelFiles
-from lexp.train.reload import Loaded
+from lexp.trained.reload import Loaded
 from lexp.vision.encoder import Encoder
 from lexp.vision.saved import SavedVision
 from lexp.vision.tokens import with_image
@@ -43,7 +43,7 @@ class Captioner:
     def _tokens_of(self, prompt: str) -> list[int]:
         """What would come before the answer in training."""
         chat = Chat([said("user", prompt), said("assistant", _ANY_ANSWER)], [])
-        text = encode.Encoder(self._tokenizer)
+        text = TextEncoder(self._tokenizer)
         try:
             (tokens,) = text.encode([text.render(chat if self._saved.is_chat else Pair(prompt, ""))])
         except RowError as cause:

@@ -7,16 +7,16 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from lexp.data.cache import cached, cached_folder
 from lexp.plan.forecast import Forecast
+from lexp.results.cache import cached, cached_folder
 from lexp.spec.digest import digest
 from lexp.spec.errors import InputError
 from lexp.spec.identity import identity
 from lexp.spec.schema import Spec
 from lexp.sweep.cell import Cell
-from lexp.sweep.inputs import Preparer
-from lexp.sweep.supervise import Supervision
-from lexp.sweep.workers import Workers
+from lexp.sweep.prepare import Preparer
+from lexp.sweep.processes.supervise import Supervision
+from lexp.sweep.processes.workers import Workers
 
 AT_ONCE = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 _LONGEST_SEC = 120
@@ -103,5 +103,5 @@ def _key(cell: Cell) -> str:
 @cache
 def _own_source() -> str:
     """A prediction follows the code, which in a clone changes with no new version."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
     return digest([(file.name, (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files])

@@ -11,11 +11,12 @@ from lexp.spec.inputs import ROUGH_TOKENIZER
 from lexp.spec.machine import planned_device
 from lexp.spec.schema import Request
 from lexp.sweep.cell import Cell
-from lexp.sweep.display import Display
-from lexp.sweep.forecasts import Forecaster
-from lexp.sweep.inputs import InputFinder, Preparer
-from lexp.sweep.remedies import Remedies
-from lexp.sweep.workers import Workers
+from lexp.sweep.inputs import InputFinder
+from lexp.sweep.planning.forecasts import Forecaster
+from lexp.sweep.planning.remedies import Remedies
+from lexp.sweep.prepare import Preparer
+from lexp.sweep.processes.workers import Workers
+from lexp.sweep.screen.display import Display
 
 _ROUGH_LENGTHS = "The model's tokenizer could not be had, so lengths are estimated from words, digits and signs."
 _AUTO = "batch=auto needs trials, so this is its smallest batch."

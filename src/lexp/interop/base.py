@@ -15,6 +15,10 @@ Record = dict[str, Any]
 """One run, in its format's own names and units."""
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, float) or (type(value) is int and abs(value) < 2**63)
+
+
 class FormatError(Exception):
     """What is wrong with a file, raised by code that does not know the file's name."""
 
@@ -34,6 +38,7 @@ class Format(ABC):
     shared_file: str | None = None
     """The usual name of its file, if one file holds many runs."""
     holds_failures = True
+    needs_speeds = True
 
     @abstractmethod
     def parse(self, text: str) -> list[Record]: ...
@@ -55,5 +60,5 @@ class Format(ABC):
         return {
             f"{self.name}/{'_'.join(re.findall('[A-Za-z0-9]+', name))[:100] or '_'}": value
             for name, value in (figures or {}).items()
-            if isinstance(value, float) or (type(value) is int and abs(value) < 2**63)
+            if is_number(value)
         }

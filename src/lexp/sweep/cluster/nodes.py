@@ -20,7 +20,7 @@ import psutil
 from lexp.devices.allocator import worker_environment
 from lexp.spec.channel import Channel
 from lexp.spec.errors import InputError
-from lexp.sweep.workers import Node, Workers, python_module
+from lexp.sweep.processes.workers import Node, Workers, python_module
 
 _JOIN_WAIT_SEC = 300
 _GREETING_WAIT_SEC, _GREETING_BYTES = 10, 512

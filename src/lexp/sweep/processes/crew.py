@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lexp.results.record import Status
 from lexp.spec.job import Job
-from lexp.sweep.workers import Worker, Workers
+from lexp.sweep.processes.workers import Worker, Workers
 
 Verdict = tuple[Status, str]
 

@@ -9,16 +9,17 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
-from lexp.report.labels import distinguishing, label, typed_settings
 from lexp.results.folder import CellFolder
+from lexp.results.labels import distinguishing, label, typed_settings
 from lexp.results.record import Result
 from lexp.results.units import show_count, show_duration, show_figure
 from lexp.spec.job import Prepared
+from lexp.spec.locations import SPARE_CACHE, cache_dir
 from lexp.spec.machine import why_precision
 from lexp.spec.secrets import redact
 from lexp.sweep.cell import Cell
-from lexp.sweep.eta import CellWatch, sweep_seconds_left
-from lexp.sweep.step_log import StepLog
+from lexp.sweep.screen.eta import CellWatch, sweep_seconds_left
+from lexp.sweep.screen.step_log import StepLog
 
 _PLAIN_LINE_EVERY_SEC = 15
 _CELLS_NAMED = 3
@@ -73,6 +74,8 @@ class Display:
         self.automatic_choices(cells)
 
     def automatic_choices(self, cells: Sequence[Cell]) -> None:
+        if cache_dir().name == SPARE_CACHE:
+            self.say(f"The usual cache cannot be written, so lexp uses ./{SPARE_CACHE}. LEXP_CACHE names another.")
         for cell in cells:
             spec, asked = cell.spec, cell.asked
             if asked.hardware.kind == "auto":

@@ -12,8 +12,8 @@ from lexp.results.record import Result
 from lexp.results.units import show_duration
 from lexp.spec.job import Job
 from lexp.spec.secrets import redact, secrets_in
-from lexp.sweep.crew import Crew, Verdict
-from lexp.sweep.workers import Workers
+from lexp.sweep.processes.crew import Crew, Verdict
+from lexp.sweep.processes.workers import Workers
 
 # How long the workers have to finish their step and stop in order.
 _INTERRUPT_GRACE_SEC = 20

@@ -1,0 +1,162 @@
+"""Kill a sweep and its workers at random, and see that nothing is lost or left behind. Then time a large folder."""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections import Counter
+from contextlib import suppress
+from itertools import cycle
+from pathlib import Path
+
+import psutil
+from rich.console import Console
+
+from lexp.cli.compose import composing
+from lexp.sweep import runner
+from lexp.sweep.processes.workers import Workers
+from lexp.sweep.screen.display import Display
+
+_STEPS = 6
+_CELL = [f"steps={_STEPS}", "model=tiny", "checkpoint_every=2", "data.eval_size=4"]
+_MARK = "LEXP_STRESS"
+_LOOK_EVERY_SEC = 0.02
+_SWEEPS_SHARE = 0.2
+
+
+class Sweep:
+    """One command, started again whenever it has ended."""
+
+    def __init__(self, folder: Path, cells: int) -> None:
+        self.folder, self.mark = folder, uuid.uuid4().hex
+        self._arguments = ["-m", *_CELL, "method=lora,full", f"seed=range({cells // 2})"]
+        self.memory: list[list[tuple[int, int]]] = []
+        """For each start, the finished cells and the commanding process's resident bytes."""
+        self.start()
+
+    def start(self) -> None:
+        with (self.folder / "output.txt").open("a") as output:
+            command, environment = [sys.executable, "-m", "lexp", *self._arguments], os.environ | {_MARK: self.mark}
+            self.process = psutil.Popen(command, cwd=self.folder, env=environment, stdout=output, stderr=output)
+        self.memory.append([])
+
+    def worker(self) -> psutil.Process | None:
+        """The one that is training a cell."""
+        if not any(self.folder.glob("multirun/*/progress.json")):
+            return None
+        with suppress(psutil.Error, OSError):
+            for server in self.process.children():
+                for worker in server.children():
+                    if "multirun" in str(Path(f"/proc/{worker.pid}/fd/1").readlink()):
+                        return worker
+        return None
+
+    def look(self) -> int:
+        """How many cells have a result."""
+        time.sleep(_LOOK_EVERY_SEC)
+        done, samples = len(list(self.folder.glob("multirun/*/result.json"))), self.memory[-1]
+        if self.process.poll():
+            self.start()
+        elif (not samples or samples[-1][0] < done) and self.worker():
+            with suppress(psutil.Error):
+                samples.append((done, self.process.memory_info().rss))
+        return done
+
+    def strays(self) -> list[int]:
+        marked = psutil.process_iter(["environ"])
+        return [process.pid for process in marked if (process.info["environ"] or {}).get(_MARK) == self.mark]
+
+
+def kill_at_random(sweep: Sweep, cells: int, kills: int, draw: random.Random) -> Counter[str]:
+    """The sweep itself is spared in the second half, which shows whether its memory grows."""
+    on_the_sweep = round(kills * _SWEEPS_SHARE)
+    plan = [(draw.randrange(cells // 2), "sweep") for _ in range(on_the_sweep)]
+    plan += [(draw.randrange(cells - 10), "worker") for _ in range(kills - on_the_sweep)]
+    killed: Counter[str] = Counter()
+    for after, victim in sorted(plan):
+        before = killed.total()
+        while killed.total() == before:
+            assert sweep.process.poll() != 0, "The sweep finished before every kill was made."
+            if sweep.look() < after or not sweep.worker():
+                continue
+            time.sleep(draw.uniform(0, 1.5 if victim == "sweep" else 0.7))
+            with suppress(psutil.Error, OSError):
+                if process := sweep.process if victim == "sweep" else sweep.worker():
+                    process.kill()
+                    killed[victim] += 1
+    return killed
+
+
+def check(sweep: Sweep, cells: int) -> None:
+    from mlflow import MlflowClient
+
+    results = [json.loads(file.read_text()) for file in sweep.folder.glob("multirun/*/result.json")]
+    assert Counter(result["status"] for result in results) == {"ok": cells}
+    for folder in (file.parent for file in sweep.folder.glob("multirun/*/result.json")):
+        steps = [json.loads(line)["step"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        assert steps == list(range(1, _STEPS + 1)), folder
+        assert any(folder.glob("weights/*.safetensors")), folder
+    client = MlflowClient(f"sqlite:///{sweep.folder}/mlflow.db")
+    runs = client.search_runs([client.get_experiment_by_name("lexp").experiment_id], max_results=2 * cells)
+    assert Counter(run.info.status for run in runs) == {"FINISHED": cells}
+    assert {run.info.run_id for run in runs} == {result["mlflow_run_id"] for result in results}
+    for run in runs:
+        assert len(client.get_metric_history(run.info.run_id, "step/loss")) == _STEPS, run.info.run_name
+    assert sweep.strays() == []
+    print(f"{cells} whole results, {len(runs)} finished MLflow runs, and no stray process.")
+    samples = max(sweep.memory, key=len)
+    (first, before), (last, after) = samples[len(samples) // 10], samples[-1]
+    print(f"The commanding process held {before / 2**20:.0f} MiB at cell {first}, and {after / 2**20:.0f} at {last}.")
+
+
+def time_a_large_folder(folder: Path, total: int) -> None:
+    """The further cells of the sweep get copies of results, which point to their originals' MLflow runs."""
+    os.chdir(folder)
+    originals = [file.parent for file in folder.glob("multirun/*/result.json")]
+    arguments = [*_CELL, "method=lora,full", "seed=range(10)", f"clip=range(1,{total // 20 + 1})"]
+    with composing(arguments) as composer, Workers() as workers, runner.Sweep(workers, Display(Console())) as sweep:
+        cells = [sweep.cell_for(request) for request in composer.listed_requests()]
+    for cell, original in zip(cells, cycle(originals), strict=False):
+        if not (copy := cell.folder()).path.exists():
+            shutil.copytree(original, copy.path, ignore=shutil.ignore_patterns("weights", "base", "*.html"))
+            own = {"spec": cell.recorded_spec(), "overrides": cell.overrides, "cell": cell.identity}
+            copy.result_file.write_text(json.dumps(json.loads(copy.result_file.read_text()) | own))
+    for what, command in {f"Resuming a sweep of {total:,}": ["-m", *arguments], "A report on all": ["report"]}.items():
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "lexp", *command], check=True, capture_output=True)
+        print(f"{what}: {time.perf_counter() - started:.0f} s.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in {"cells": 200, "kills": 50, "results": 2000, "seed": 0}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--keep", action="store_true", help="leave the folder")
+    options = parser.parse_args()
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    folder = Path(tempfile.mkdtemp(prefix="lexp-stress-"))
+    print(f"Working in {folder}, which stays if a check fails.", flush=True)
+    sweep = Sweep(folder, options.cells)
+    try:
+        killed = kill_at_random(sweep, options.cells, options.kills, random.Random(options.seed))
+        while sweep.process.poll() != 0:
+            sweep.look()
+    finally:
+        if sweep.process.poll() is None:
+            sweep.process.kill()
+    print(f"Killed {killed['worker']} workers, and the sweep {killed['sweep']} times.")
+    check(sweep, options.cells)
+    time_a_large_folder(folder, options.results)
+    if not options.keep:
+        shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

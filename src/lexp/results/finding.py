@@ -1,0 +1,47 @@
+"""Find the cells in a folder."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from lexp.results.folder import CellFolder, NewerSchemaError
+from lexp.results.record import Result
+from lexp.spec.errors import InputError
+
+_MLFLOWS_COPIES = ("mlruns", "mlartifacts")
+
+
+def find_cells(path: Path) -> Iterator[CellFolder]:
+    """The cells at or below `path`, finished or not."""
+    folder = CellFolder(path)
+    if folder.result_file.exists() or folder.progress_file.exists():
+        yield folder
+    elif path.is_dir():
+        for child in sorted(path.iterdir()):
+            if child.is_dir() and not child.name.startswith(".") and child.name not in _MLFLOWS_COPIES:
+                yield from find_cells(child)
+
+
+def readable_cells(path: Path) -> Iterator[tuple[CellFolder, Result]]:
+    """With their records, for a command that only looks around, and so need not stop at a later release's cell."""
+    for folder in find_cells(path):
+        try:
+            record = folder.record()
+        except NewerSchemaError:
+            continue
+        if record is not None:
+            yield folder, record
+
+
+def finished_cells(paths: Iterable[Path]) -> dict[CellFolder, Result]:
+    """A result that a rerun replaced counts only if it is named itself, and trials only if there is nothing else."""
+    found = {}
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path}: no such folder. Name the folder that holds the results.")
+        root = (path.parent if path.name == "result.json" else path).resolve()
+        for folder in find_cells(root):
+            replaced = folder.path != root and re.search(r"\.earlier-\d+$", folder.path.name)
+            if not replaced and (result := folder.result()) is not None:
+                found[folder] = result
+    return {folder: result for folder, result in found.items() if not result.spec.get("trial")} or found

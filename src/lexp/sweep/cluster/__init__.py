@@ -1,0 +1,1 @@
+"""Cells on several machines, through Slurm or torchrun."""

@@ -1,0 +1,1 @@
+"""Ask workers for predictions and trials, and advise from them."""

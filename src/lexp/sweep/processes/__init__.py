@@ -1,0 +1,1 @@
+"""Start a job's workers, watch them, and end them."""

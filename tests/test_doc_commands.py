@@ -1,0 +1,85 @@
+"""Run every command of the manual, at tiny size."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+from PIL import Image
+
+from lexp.cli.compose import Composer
+from lexp.cli.main import SUBCOMMANDS
+from support import foreign
+from support.results import write_cell
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMANDS = sorted({c for page in PAGES for c in re.findall(r"(?m)^    (?:python -m )?lexp (.*)", page.read_text())})
+
+ENCODER = (
+    "vision.architecture={model_type:dinov2,hidden_size:16,num_hidden_layers:1,num_attention_heads:2,image_size:56}"
+)
+TINY = "model=tiny steps=2 seq_len=256 data.train_size=8 data.eval_size=2 generation.max_new_tokens=2 tune_budget=3"
+# What needs a download, a cluster or hours gives way to what does the same here.
+SMALLER = {
+    r"model(\.id)?=\S+|hydra[/.]launcher\S+|nodes=2": "",
+    r"vision\.id=\S+": ENCODER,
+    r"data=gsm8k": "data.path=quiz.csv data.test_path=quiz.csv",
+    r"'lora\.targets=\S+": "",
+    r"devices=8": "devices=2",
+    r"global_batch=1024": "global_batch=16",
+    r"(tp|pp)=1,2,4,8": r"\1=1,2",
+    r"(experiment=method_comparison)$": r"\1 data.path=quiz.csv data.eval_path=quiz.csv data.test_path=quiz.csv "
+    "data.eval_config=null data.eval_split=null data.test_config=null eval_every=1",
+    r"(experiment=single_gpu_pretrain)": r"\1 batch=2 global_batch=2 compile=false",
+    r"(experiment=parallel_layouts)( hardware=\S+|_small)": r"\1 devices=2 nodes=1 tp=1 pp=1 batch=2 global_batch=4",
+}
+
+
+def write_files(project, command):
+    chats = [[{"role": "user", "content": f"{n}?"}, {"role": "assistant", "content": f"{n}!"}] for n in range(20)]
+    project.write("chats.jsonl", "".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    project.write("quiz.csv", "topic,question,answer\n" + "".join(f"sums,{n} + 1?,{n + 1}\n" for n in range(20)))
+    project.write("tinyshakespeare.txt", "".join(f"Line {n} of a play.\n\n" for n in range(2000)))
+    project.write("their_results/run.json", foreign.peft())
+    project.write("old/trainer_state.json", foreign.trainer_state())
+    project.write(
+        "emoji-captions/metadata.csv", "file_name,text\n" + "".join(f"../photo.jpg,a {n}\n" for n in range(20))
+    )
+    Image.new("RGB", (40, 30), "red").save(project.path / "photo.jpg")
+    if command.startswith(("report", "export", "merge", "caption")):
+        project.succeed(TINY + f" data=shapes {ENCODER}" * command.startswith("caption"))
+        write_cell(project.path / "other_results")
+
+
+def at_tiny_size(command, project):
+    word = command.split()[0]
+    if word in SUBCOMMANDS and word not in ("plan", "tune", "preview"):
+        return command.replace("multirun/CELL", str(project.cell().path)) if "CELL" in command else command
+    for large, small in SMALLER.items():
+        command = re.sub(large, small, command)
+    return f"{command} {TINY}"
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[:60])
+def test_a_command(project, monkeypatch, command):
+    every_job = Composer.jobs
+    monkeypatch.setattr(Composer, "jobs", lambda composer: every_job(composer)[:1])
+    write_files(project, command)
+    ran = project.succeed(at_tiny_size(command, project))
+    assert ran.out or ran.err or (project.path / command.rpartition("--out ")[2]).stat().st_size
+
+
+def test_the_example_experiment_has_its_six_cells(project):
+    project.write("conf/experiment/ranks.yaml", (ROOT / "docs/configuration.md").read_text().split("```")[1][4:])
+    project.succeed("experiment=ranks steps=1")
+    assert len(project.cells()) == 6
+
+
+def test_the_example_card_gets_a_plan(project):
+    card = (ROOT / "docs/hardware.md").read_text().split("```")[1][4:]
+    project.write("conf/hardware/my_card.yaml", card)
+    assert f"{yaml.safe_load(card)['capacity'][:2]}.0 GiB" in project.succeed("plan hardware=my_card model=tiny").out
