@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shlex
 from functools import cache
 
@@ -39,6 +40,20 @@ FACTORS = {
     + ["data.path=text.jsonl data.pack=true", f"data=shapes vision.architecture={ENCODER}"],
     "fast": ["fast=true", "fast=false"],
 }
+# What only the method can say, once it is built.
+REFUSED_BY_THE_METHOD = {
+    r"=lorafa optimizer=(?!adamw )": "its own variant of AdamW",
+    r"=lorafa .* memory(=offload|.offload=.optimizer)": "optimizer of its own",
+    r"=prefix_tuning .* memory(=offload|=recompute|.recompute)": "cannot be recomputed",
+    r"=adalora .* memory=offload": "needs its weights and gradients on the device",
+}
+# Found among three choices, where the rows need not look.
+ONCE_FAILED = [
+    "method=ln_tuning precision=bf16 memory=lean fast=false",
+    "method=ln_tuning precision=bf16 memory=lean",
+    "method=adaption_prompt precision=fp16_mixed memory.recompute=[attention]",
+    "method=adalora precision=fp8 fast=false",
+]
 
 
 def write_data(project):
@@ -56,12 +71,18 @@ def write_data(project):
 
 @cache
 def changes(level):
-    plain = dict(asked(TASK))
-    return {key: value for key, value in asked(f"{TASK} {level}") if value != plain[key]} if level else plain
+    return {key: value for key, value in asked(f"{TASK} {level}") if not level or value != changes("")[key]}
 
 
 def refusal(row):
-    spec = changes("") | {key: value for level in row.values() for key, value in changes(level).items()}
+    label = " ".join(row.values())
+    late = (reason for pattern, reason in REFUSED_BY_THE_METHOD.items() if re.search(pattern, label))
+    return _refusal(*(level for name, level in row.items() if name not in ("data", "fast"))) or next(late, None)
+
+
+@cache
+def _refusal(*levels):
+    spec = changes("") | {key: value for level in levels for key, value in changes(level).items()}
     return why_unsupported(resolve(Spec.model_construct(**spec), CPU), ModelFiles(), CPU)
 
 
@@ -86,7 +107,8 @@ def run(project, chosen):
     surprises = {}
     for label, row in zip(labels, chosen, strict=True):
         result = results[label]
-        if (result["status"], result["error"]) != (("unsupported", why) if (why := refusal(row)) else ("ok", None)):
+        why = refusal(row)
+        if result["status"] != ("unsupported" if why else "ok") or (why and why not in result["error"]):
             surprises[label] = result["status"], result["error"]
         elif result["status"] == "ok":
             assert math.isfinite(result["metrics"]["eval_loss"])
@@ -99,7 +121,7 @@ def test_the_rows_hold_every_pair():
 
 @pytest.mark.slow
 def test_a_slice(project):
-    run(project, rows()[::25])
+    run(project, [*rows()[::50], *({"all": label} for label in ONCE_FAILED)])
 
 
 @pytest.mark.exhaustive

@@ -11,6 +11,7 @@ from lexp.data.corpus import load_corpus
 from lexp.models.tokenizer import load_tokenizer
 from lexp.spec.schedule import rate_factor
 from support.in_process import job_for
+from support.specs import asked
 
 
 def test_five_epochs_make_the_studys_steps(tmp_path):
@@ -24,6 +25,11 @@ def test_the_rate_is_the_studys_at_every_line(tmp_path, published):
     history = json.loads((published / "trainer_state.json").read_text())["log_history"][:-1]
     rates = [spec.learning_rate * rate_factor(spec, line["step"], 1225) for line in history]
     assert rates == pytest.approx([line["learning_rate"] for line in history])
+
+
+def test_a_typed_length_replaces_the_files():
+    assert asked("experiment=trainer_epochs steps=3").epochs is None
+    assert asked("experiment=method_comparison_small method=lora epochs=2").steps is None
 
 
 def test_a_line_is_printed_every_ten_steps(project):

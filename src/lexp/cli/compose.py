@@ -155,6 +155,9 @@ class Composer:
         overrides = [_as_typed(override) for override in job]
         explicit = {override.partition("=")[0] for override in overrides}
         discard_replaced_presets(tree, files, explicit | self._set_by_experiment.get(choices["experiment"], set()))
+        for given, other in (("steps", "epochs"), ("epochs", "steps")):
+            if given in explicit and other not in explicit and tree[given] is not None:
+                tree[other] = None  # A file's length gives way, whichever key it used.
         tunes = tree["batch"] == "auto"
         spec = keys.validate(tree | {"batch": 1} if tunes else tree)
         if spec.objective not in METRICS:

@@ -134,9 +134,9 @@ def _snapshot(key: str, repo: str, revision: str | None, patterns: list[str]) ->
         )
     except Exception as error:
         # Offline, the hub's library refuses a copy that lacks any matching file, be it only a licence.
-        found = getattr(error, "snapshot_path", None)
-        if not (found and _matching(Path(found), ["config.json", _ADAPTER[0]])):
-            raise InputError(explain_hub_error(f"{key}={repo}", repo, error)) from error
+        if (cached := getattr(error, "snapshot_path", None)) and _matching(Path(cached), ["config.json", _ADAPTER[0]]):
+            return Path(cached)
+        raise InputError(explain_hub_error(f"{key}={repo}", repo, error)) from error
     return Path(found)
 
 

@@ -17,6 +17,9 @@ def use_fp8(model: nn.Module, *, emulate: bool) -> None:
     if not chosen:
         raise UnsupportedError(f"fp8 needs linear layers whose widths are multiples of {_TILE}; the blocks have none.")
     convert_to_float8_training(model, config=config, module_filter_fn=lambda layer, _: layer in chosen)
+    for adalora in (module for module in model.modules() if hasattr(module, "lora_E")):
+        # It adds to the base's output in place, which autograd forbids for the view that torchao returns.
+        adalora.get_submodule("base_layer").register_forward_hook(lambda layer, inputs, output: output.clone())
 
 
 def _base_layers(module: nn.Module) -> list[nn.Module]:

@@ -41,7 +41,7 @@ class _Recomputed(Extension):
     is_recomputed = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        forward = super().forward
+        forward = _with_weights_as_now(self, super().forward)
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         # Only what is passed by position can be offloaded or rebuilt.
@@ -58,12 +58,29 @@ class _RebuiltNorm(Extension):
     def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs:
             return super().forward(hidden, *args, **kwargs)
-        return _rebuilt(super().forward, hidden, keeps_only_inputs=isinstance(self, LeanNorm | nn.LayerNorm))
+        forward = _with_weights_as_now(self, super().forward)
+        return _rebuilt(forward, hidden, keeps_only_inputs=isinstance(self, LeanNorm | nn.LayerNorm))
 
 
 class _RebuiltProduct(Extension):
     def forward(self: Any, hidden: Tensor) -> Any:
         return self.down_proj(_rebuilt(swiglu, self.gate_proj(hidden), self.up_proj(hidden), keeps_only_inputs=True))
+
+
+def _with_weights_as_now(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A hook may have laid copies over the module's own weights, and no hook runs before a recomputation."""
+    copies = {name: module.__dict__[name] for name in module._parameters if name in module.__dict__}
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        laid = copies.keys() - module.__dict__.keys()
+        module.__dict__.update(copies)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            for name in laid:
+                del module.__dict__[name]
+
+    return run if copies else forward
 
 
 def _rebuilt(make: Callable[..., Tensor], *inputs: Tensor, keeps_only_inputs: bool) -> Any:

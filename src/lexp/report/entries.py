@@ -116,9 +116,14 @@ def collapse_seeds(runs: Iterable[Run]) -> list[Entry]:
         groups.setdefault((key, repeat), []).append(run)
     entries = [Entry(group) for group in groups.values()]
     several_seeds = any(len(entry.runs) > 1 for entry in entries)
-    described = [_described(entry, several_seeds) for entry in entries]
-    for entry, settings in zip(entries, _told_apart(entries, described), strict=True):
-        entry.settings = settings
+    sources = dict.fromkeys(entry.first.source for entry in entries)
+    for source in sources:
+        own = [entry for entry in entries if entry.first.source == source]
+        for entry, settings in zip(own, _told_apart(own, [_described(e, several_seeds) for e in own]), strict=True):
+            entry.settings = ({"source": source or "lexp"} if len(sources) > 1 else {}) | settings
+    keys = dict.fromkeys(key for entry in entries for key in entry.settings)
+    for entry in entries:
+        entry.settings = {key: entry.settings.get(key, "") for key in keys}
     return entries
 
 
@@ -126,7 +131,6 @@ def _described(entry: Entry, several_seeds: bool) -> dict[str, str]:
     typed = typed_settings(entry.first.overrides, entry.first.spec.get("label"))
     if several_seeds and entry.ok:
         typed.pop("seed", None)
-    typed = {"source": entry.first.source or "lexp"} | typed
     return {key: value for key, value in typed.items() if key not in ("name", "output_dir", "rerun")}
 
 

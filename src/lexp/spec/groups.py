@@ -39,6 +39,11 @@ class MethodSpec(Group):
     uses_lora: bool = Field(default=False, description="Whether the `lora.*` keys apply.")
     trains_base: bool = Field(default=False, description="Whether the model's own weights train.")
 
+    @property
+    def shares_between_blocks(self) -> bool:
+        """Whether its layers share trained weights, or make them once for several layers."""
+        return str(self.args.get("peft_type")).upper() in ("VBLORA", "UNILORA")
+
 
 class OptimizerSpec(Group):
     target: str = Field(alias="_target_", description="The optimizer's class.")

@@ -17,8 +17,6 @@ _IN_BF16 = "lexp.ops.adamw_bf16.AdamWBf16"
 _FULL, _LORA = "lexp.methods.full.Full", ("lexp.methods.lora.Lora", "lexp.methods.lora.LoraPlus")
 _OWN_UPDATES = ("lexp.methods.adalora.AdaLora", "lexp.methods.lora.LoraFa")
 _PLAIN_LORA_ARGS = {"use_rslora", "ratio", "init_lora_weights", "rank_pattern", "alpha_pattern", "exclude_modules"}
-# Their layers share weights, or make them once for several layers.
-_SHARED_BETWEEN_BLOCKS = {"VBLORA", "UNILORA"}
 
 
 def why_not_laid_out(spec: Spec, model: ModelFiles, device: Device) -> str | None:
@@ -75,7 +73,7 @@ def _updates(spec: Spec) -> Iterator[str]:
         yield f"{_name(spec)} updates weights in pieces, which optimizer={optimizer.name} cannot. Use adamw."
     if spec.method.target in _OWN_UPDATES:
         yield f"method={spec.method.name} needs whole weights and gradients to update. Use strategy=ddp."
-    if spec.splits_model and str(spec.method.args.get("peft_type")).upper() in _SHARED_BETWEEN_BLOCKS:
+    if spec.splits_model and spec.method.shares_between_blocks:
         yield f"method={spec.method.name} shares weights between blocks, which {_name(spec)} keeps apart."
 
 

@@ -49,6 +49,8 @@ def _why_not_offloaded(spec: Spec, offload: set[str]) -> str | None:
         return "An Apple device shares the host's memory, so memory.offload has nowhere to go."
     if "weights" in offload and spec.quantization != "none":
         return f"A base in {spec.quantization} must stay on its device. Leave weights out of memory.offload."
+    if "weights" in offload and spec.method.shares_between_blocks:
+        return f"method={spec.method.name} shares weights between blocks. Leave weights out of memory.offload."
     if offload & {"gradients", "weights"} and spec.precision.dtype == "fp16":
         return "Loss scaling needs the gradients on the device. Use precision=bf16_mixed, or offload less."
     if offload - {"activations"} and spec.optimizer.is_paged:

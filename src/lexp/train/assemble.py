@@ -145,7 +145,7 @@ def own_seed(seed: int, seat: Seat) -> int:
 
 
 def _levers(spec: Spec) -> Levers:
-    memory = spec.memory.model_dump(exclude={"name"}) | {"offload": spec.own_offload}
+    memory: dict[str, Any] = spec.memory.model_dump(exclude={"name"}) | {"offload": spec.own_offload}
     precision = spec.precision.model_dump(include={"fp8", "emulated"})
     graphs = spec.cuda_graphs and spec.strategy.engine == "auto"
     return Levers(fast=spec.fast, compile=spec.compile, cuda_graphs=graphs, **memory, **precision)
