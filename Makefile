@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: install demo test lint docs bench gpu
+.PHONY: install demo test quick exhaustive stress lint docs bench gpu
 
 install: .venv/.installed
 
@@ -15,7 +16,16 @@ demo: install
 	$(BIN)/python -m lexp -m method=lora,qlora,full batch=1,2,4
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+	$(PYTEST) -m 'not exhaustive'
+
+quick: install
+	$(PYTEST) -m 'not (exhaustive or slow or hub)'
+
+exhaustive: install
+	$(PYTEST) -m exhaustive
+
+stress: install
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/stress.py
 
 lint: install
 	$(BIN)/ruff check .

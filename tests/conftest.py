@@ -1,6 +1,7 @@
 import os
 import re
 import sys
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
@@ -27,6 +28,18 @@ def pytest_make_collect_report(collector):
     if missing and missing[1] != "lexp" and collector.config.getoption("--skip-missing"):
         report.outcome, report.longrepr = "skipped", (str(collector.path), 0, f"needs {missing[1]}")
     return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if "workers" in item.fixturenames:
+            item.add_marker("slow")
+        if (sampled := item.get_closest_marker("sampled")) and not item.get_closest_marker("gpu"):
+            cases[item.function] += 1
+            if cases[item.function] > sampled.args[0]:
+                item.add_marker("exhaustive")
 
 
 def pytest_runtest_setup(item):

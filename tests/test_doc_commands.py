@@ -84,3 +84,11 @@ def test_the_example_card_gets_a_plan(project):
     card = (ROOT / "docs/hardware.md").read_text().split("```")[1][4:]
     project.write("conf/hardware/my_card.yaml", card)
     assert f"{yaml.safe_load(card)['capacity'][:2]}.0 GiB" in project.succeed("plan hardware=my_card model=tiny").out
+
+
+def test_the_example_method_trains(project):
+    code, option = (ROOT / "docs/configuration.md").read_text().split("```")[5:8:2]
+    project.write("my_module.py", code.removeprefix("python"))
+    project.write("conf/method/norms.yaml", option.removeprefix("yaml"))
+    project.succeed(f"method=norms {TINY}")
+    assert project.cell().metrics["trainable_params"] == 5 * 64

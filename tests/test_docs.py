@@ -19,6 +19,7 @@ PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 @pytest.mark.parametrize(
     ("page", "writer"), [("configuration.md", "write_keys.py"), ("parallel.md", "write_support.py")]
 )
+@pytest.mark.slow
 def test_the_generated_tables_are_current(page, writer):
     assert (DOCS / page).read_text() == runpy.run_path(str(DOCS / writer))["current_page"]()
 

@@ -43,6 +43,7 @@ def without_network():
 
 
 @pytest.mark.parametrize("source", [wheel_through_the_sdist, git_url])
+@pytest.mark.sampled(1)
 def test_a_sweep_runs_offline_in_an_empty_folder(source, tmp_path):
     site, empty, scratch = (tmp_path / name for name in ("site", "empty", "scratch"))
     empty.mkdir()

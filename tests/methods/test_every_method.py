@@ -42,6 +42,7 @@ def stock_logits(model, tokens):
 
 
 @pytest.mark.parametrize("method", [*ADAPTERS, BY_CONFIG])
+@pytest.mark.slow
 def test_trains_resumes_reloads_and_merges(tmp_path, monkeypatch, method):
     monkeypatch.chdir(tmp_path)
     shutil.copy(faults.__file__, tmp_path)

@@ -24,6 +24,8 @@ def graphs():
 
 
 @pytest.mark.parametrize(("method", "recompute"), [("lora", []), ("full", ["block"]), ("full", ["norm", "swiglu"])])
+@pytest.mark.sampled(1)
+@pytest.mark.slow
 def test_new_lengths_compile_nothing(without_code_generation, method, recompute):
     start, forward = graphs(), arranged(model_for(method), compile=True, recompute=recompute)
     assert_same_run(run(forward), run_stock(model_for(method)))

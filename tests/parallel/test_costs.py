@@ -23,6 +23,7 @@ def test_each_rank_holds_its_share_of_weights_and_optimizer_state(project):
     assert all(cell.metrics["memory_peak_bytes"] < 0.9 * cells[0].metrics["memory_peak_bytes"] for cell in cells[2:])
 
 
+@pytest.mark.exhaustive
 def test_a_frozen_base_is_never_whole_on_a_rank(project):
     shape = " model.architecture.".join(["", "hidden_size=256", "intermediate_size=2048", "num_hidden_layers=10"])
     layouts = [f"{each} memory={memory}" for each in (FSDP, Z3) for memory in ("default", "recompute")]
@@ -31,6 +32,7 @@ def test_a_frozen_base_is_never_whole_on_a_rank(project):
         assert cell.metrics["memory_peak_bytes"] < 4 * cell.metrics["total_params"], cell.result["spec"]["label"]
 
 
+@pytest.mark.exhaustive
 def test_only_the_first_rank_loads_the_whole_model(project):
     project.write(
         "loaded.py",

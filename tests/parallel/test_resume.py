@@ -29,6 +29,7 @@ def run_twice(project, command, kind, at):
         (f"{TP_PP} method=full precision=bf16 optimizer=adamw_bf16", "kill"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_resume_is_exact(project, settings, kind):
     command, straight = run_twice(project, f"{WITH_STATE} {DROPOUT} {settings}", kind, at=3)
     assert project.cell().result["status"] == {"kill": "failed", "terminate": "interrupted"}[kind]
@@ -43,6 +44,7 @@ def test_resume_is_exact(project, settings, kind):
 
 
 @pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.sampled(1)
 def test_fsdp_resumes_on_another_number_of_devices(project, devices):
     command, straight = run_twice(project, f"{WITH_STATE} {FSDP} method=full", "kill", at=5)
     ran = project.succeed(f"{command} devices={devices}")
@@ -54,12 +56,14 @@ def test_fsdp_resumes_on_another_number_of_devices(project, devices):
     torch.testing.assert_close(weights_of(resumed), weights_of(straight), atol=1e-4, rtol=0)
 
 
+@pytest.mark.exhaustive
 def test_a_cell_of_the_same_sweep_keeps_its_checkpoint_to_itself(project):
     command, _ = run_twice(project, f"{WITH_STATE} {DDP} strategy=ddp", "kill", at=5)
     project.succeed(f"-m {command} devices=1,2")
     assert project.cell("devices=1").series("warmup") == [1, 0, 0, 0, 0, 0]
 
 
+@pytest.mark.exhaustive
 def test_a_finished_cell_continues_in_another_split(project):
     write_task(project)
     command = f"{WITH_STATE} method=full schedule=constant"

@@ -35,6 +35,7 @@ def stock_loss(project, model, folder):
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.sampled(1)
 def test_every_strategy_and_their_combinations(project, method):
     reference, cells = compare(project, [DDP, FSDP, Z1, Z2, Z3, TP, PP, *COMBINED[method]], f"method={method}")
     assert reference.series("samples") == [8, 8, 1, 8]
@@ -76,6 +77,7 @@ def test_qlora(project):
         ("mistral", {"sliding_window": 9}),
     ],
 )
+@pytest.mark.sampled(1)
 def test_a_pretrained_model_of_each_family_splits(project, family, changes):
     (start,) = sweep_layouts(project, [""], "method=full steps=1")
     model = tiny_model(family, vocab_size=259, num_hidden_layers=3, **changes)
@@ -92,6 +94,7 @@ def test_a_deep_pipeline(project):
     compare(project, ["devices=4 pp=4"], "method=full model.architecture.num_hidden_layers=5")
 
 
+@pytest.mark.exhaustive
 def test_the_plain_path_and_the_memory_levers(project):
     layouts = [
         f"{TP_PP} fast=false",
@@ -107,6 +110,7 @@ def test_the_plain_path_and_the_memory_levers(project):
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.sampled(1)
 def test_mixed_precision_differs_only_by_rounding(project, method):
     _, cells = compare(project, [FSDP, Z2, Z3, TP_PP], f"method={method} precision=bf16_mixed", tolerance=0.05)
     assert {weight.dtype for cell in cells for weight in weights_of(cell).values()} == {torch.float32}
@@ -117,6 +121,7 @@ def test_loss_scaling(project):
 
 
 @pytest.mark.parametrize(("method", "layouts"), [("prompt_tuning", [DDP, FSDP]), ("adalora", [DDP]), ("dora", [Z3])])
+@pytest.mark.exhaustive
 def test_methods_with_ways_of_their_own(project, method, layouts):
     compare(project, layouts, f"method={method} lr=0.02")
 

@@ -80,7 +80,7 @@ def test_each_remedy_fits_when_it_is_planned_itself(project):
 def test_the_table_gives_verdicts_reasons_and_estimates(project):
     table = project.succeed(f"plan -m {SMALL} method=full quantize=none,nf4 memory_limit=6GiB seq_len=64").out
     assert "no [1]" in table
-    assert "With another result, method=lora" in table
+    assert "With other losses, method=lora" in table
     assert "unsupported [2]" in table
     assert "[2] method=full trains the base weights" in table
     assert "Estimate: A CPU stood in for CUDA" in table

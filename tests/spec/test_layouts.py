@@ -70,6 +70,7 @@ def test_no_process_starts_for_it_and_the_step_is_raised_to_fill_the_replicas(pr
     assert "strategy=auto chose ddp" in ran.err
 
 
+@pytest.mark.exhaustive
 def test_the_small_layout_study_runs_on_four_ranks(project):
     project.succeed("-m experiment=parallel_layouts_small steps=2")
     cells = project.cells()

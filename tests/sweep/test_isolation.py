@@ -79,6 +79,7 @@ def test_a_stall_is_flagged(project):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.sampled(1)
 def test_a_stopped_sweep_leaves_no_process_and_no_open_run(project, number):
     sweep = project.spawn("-m model=tiny steps=100000 seed=0,1")
     project.wait_for_steps(3)

@@ -17,7 +17,7 @@ def test_an_oom_names_what_would_fit_and_that_does(project):
     assert (cell.result["status"], ran.status) == ("oom", 1)
     assert error.startswith("Memory reached")
     assert project.runs()[0].data.tags["error"] == error
-    remedy = re.search(r"With the same result, (.*?) \(", error)[1]
+    remedy = re.search(r"With the same losses, (.*?) \(", error)[1]
     project.succeed(f"{TIGHT} {shlex.join(remedy.split())}")
 
 

@@ -64,6 +64,7 @@ def test_each_cell_is_a_job_and_only_the_sweep_writes_to_mlflow(project, submit)
     assert sorted(run.info.status for run in project.runs()) == ["FAILED", "FAILED", "FINISHED", "FINISHED"]
 
 
+@pytest.mark.exhaustive
 def test_a_preempted_job_takes_a_checkpoint_and_resumes_even_without_its_sweep(project, submit):
     command = f"{SETTINGS} devices=2 optimizer=adamw lr=0.003 hang_timeout=null {fault('hold', armed_by='armed')}"
     project.succeed(f"{command} output_dir=straight")
@@ -88,6 +89,7 @@ def test_a_preempted_job_takes_a_checkpoint_and_resumes_even_without_its_sweep(p
     assert [run.info.status for run in project.runs()] == ["FINISHED"] * 2
 
 
+@pytest.mark.exhaustive
 def test_a_job_near_its_time_limit_requeues_itself_and_ctrl_c_cancels_it(project, submit):
     project.write("armed", "2")
     sweep = submit(f"{SETTINGS} {fault('hold', armed_by='armed')}")

@@ -66,12 +66,14 @@ def test_tune_finds_the_hill_reuses_its_trials_and_writes_an_experiment(project,
     assert [spec[key] for key in ("batch", "global_batch", "lr", "label", "trial")] == [4, 8, 0.003, "a: b", None]
 
 
+@pytest.mark.exhaustive
 def test_a_setting_that_collapses_on_the_worst_micro_batch_is_passed_over(project, paced):
     ran = project.succeed(f"tune {COMMON} memory=default {paced('[0.9,0.9,0.4,0.1]', spills_from=8)}")
     assert "trials:\n  batch=4\n" in ran.out
     assert "batch=8: Its worst micro-batch took" in ran.out
 
 
+@pytest.mark.exhaustive
 def test_a_close_call_is_timed_again(project, paced):
     project.succeed(f"tune {COMMON} {paced('[1.6,1.6,1,1]')}")
     twice = [cell.result["spec"]["batch"] for cell in project.cells() if cell.result["spec"]["trial"] == 0.2]

@@ -12,6 +12,7 @@ from support.project import wait_until
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_printed_link_shows_the_runs_with_their_metrics(project):
     project.succeed("-m model=tiny steps=2 data.eval_size=2 batch=1,2 name=mine")
     with chromium() as browser:

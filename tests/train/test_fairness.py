@@ -23,6 +23,7 @@ def assert_same_training(cells):
 
 
 @pytest.mark.parametrize("method", ["lora", "qlora", "full"])
+@pytest.mark.sampled(1)
 def test_batch_changes_nothing_and_the_loss_falls(project, method):
     project.succeed(f"-m {SMALL} method={method} batch=1,3,4")
     assert len(project.cells()) == 3

@@ -21,6 +21,7 @@ def weights(cell):
         ("method=qlora", "memory=lean memory.offload=[activations,gradients]"),
     ],
 )
+@pytest.mark.sampled(1)
 def test_a_cell_scores_and_saves_the_same(project, settings, levers):
     project.succeed(f"{SHORT} {settings} label=without")
     ran = project.succeed(f"{SHORT} {settings} {levers} label=with")
@@ -60,6 +61,7 @@ def test_what_cannot_work_says_why(project, settings, reason):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_compiled_cell_has_the_same_losses_and_times_no_compiling(project):
     project.succeed(f"-m {SHORT} method=full optimizer=sgd steps=5 compile=false,true")
     cell, plain = project.cell("compile=true"), project.cell("compile=false")

@@ -41,6 +41,7 @@ def test_mistakes_with_token_files(project):
     assert "data.text does not apply" in project.refuse(f"{SCRATCH} data.path=tokens.bin data.text=body")
 
 
+@pytest.mark.exhaustive
 def test_each_precision_tracks_fp32_within_its_stated_tolerance(project):
     run = "model=tiny hardware=cpu method=full lr=1e-4 schedule=constant steps=40 data.eval_size=8"
     project.succeed(f"{run} precision=fp32 label=exact")

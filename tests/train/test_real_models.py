@@ -3,6 +3,7 @@ import pytest
 pytestmark = pytest.mark.hub
 
 
+@pytest.mark.exhaustive
 def test_the_default_model_learns_with_each_method_and_memory_is_ordered(project):
     project.succeed("-m method=lora,qlora,full steps=2 warmup=0 data.eval_size=4 precision=fp32")
     qlora, lora, full = (project.cell(f"method={method}") for method in ("qlora", "lora", "full"))
@@ -26,6 +27,7 @@ def test_gsm8k_trains_and_loras_memory_grows_with_the_batch(project, public_data
     assert all(cell["eval_loss"] < cell["eval_loss_before"] for cell in cells)
 
 
+@pytest.mark.exhaustive
 def test_an_int8_base_with_outliers_keeps_the_fast_path_and_is_predicted(project):
     project.succeed("quantize=int8 steps=1 data.eval_size=1 save_weights=false")
     (cell,) = project.cells()

@@ -60,6 +60,7 @@ def resumed_from(cell):
         "method=full optimizer=adamw8bit memory=offload",
     ],
 )
+@pytest.mark.sampled(2)
 def test_killed_mid_epoch_and_again_at_an_epochs_end(project, settings):
     command = faulty("kill", f"{settings} checkpoint_every=2")
     stop_at(project, 3, command)
@@ -122,6 +123,7 @@ class Runs:
 @pytest.mark.parametrize(
     "damage", [flip_a_byte, lambda file: os.truncate(file, 1000), lambda file: torch.save({"x": Runs()}, file)]
 )
+@pytest.mark.sampled(1)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(project, damage):
     command = faulty("kill", "checkpoint_every=2")
     damage(stop_at(project, 6, command).path / "checkpoints" / "step-4.ckpt")

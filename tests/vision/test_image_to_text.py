@@ -183,6 +183,7 @@ def test_a_model_learns_from_its_images_and_captions_again_when_reloaded(project
     ("method", "others"),
     [("lora", [layouts.DDP, layouts.FSDP, layouts.PP, layouts.Z3]), ("full", [layouts.TP, layouts.PP, layouts.Z2])],
 )
+@pytest.mark.sampled(1)
 def test_every_layout_trains_the_same(project, method, others):
     pytest.importorskip("deepspeed")
     write_folder(project.path / "train", rows=17)

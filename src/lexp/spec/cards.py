@@ -1,6 +1,7 @@
 """The cards in conf/hardware/."""
 
 import re
+from functools import cache
 from typing import Any
 
 import yaml
@@ -13,6 +14,7 @@ def is_card(pattern: str, device_name: str) -> bool:
     return bool(re.search(pattern, device_name)) and ("MIG" in pattern or " MIG " not in device_name)
 
 
+@cache
 def card_file(device_name: str) -> dict[str, Any] | None:
     """The settings of the card that goes by this name, if lexp knows it."""
     for file in sorted((builtin_conf() / "hardware").glob("*.yaml")):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 HIDDEN = "***"
@@ -20,6 +21,7 @@ _IN_TEXT = [
 _SHORTEST_SECRET = 6
 
 
+@cache
 def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _TOKENIZER_SETTING.search(name)
 
@@ -36,7 +38,11 @@ def secrets_in(settings: Mapping[str, Any]) -> list[str]:
 
 def redact(text: str, also: Iterable[str] = ()) -> str:
     """Hide credentials in URLs, hub tokens, the values of secret environment variables, and `also`."""
-    for secret in sorted([*secrets_in(os.environ), *also], key=len, reverse=True):
+    return _without(text, [*secrets_in(os.environ), *also])
+
+
+def _without(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)
     for pattern in _IN_TEXT:
@@ -44,15 +50,20 @@ def redact(text: str, also: Iterable[str] = ()) -> str:
     return text
 
 
-def redact_settings(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {
-            name: HIDDEN if is_secret(str(name)) and not isinstance(item, bool | None) else redact_settings(item)
-            for name, item in value.items()
-        }
-    if isinstance(value, list):
-        return [redact_settings(item) for item in value]
-    return redact(value) if isinstance(value, str) else value
+def redact_settings(settings: Any) -> Any:
+    secrets = secrets_in(os.environ)
+
+    def redacted(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {
+                name: HIDDEN if is_secret(str(name)) and not isinstance(item, bool | None) else redacted(item)
+                for name, item in value.items()
+            }
+        if isinstance(value, list):
+            return list(map(redacted, value))
+        return _without(value, secrets) if isinstance(value, str) else value
+
+    return redacted(settings)
 
 
 def redact_override(override: str) -> str:

@@ -15,6 +15,8 @@ from lexp.spec.errors import InputError, one_line
 def source_file(target: str) -> Path | None:
     """The file that defines `target`, found without importing it. None for an installed library's."""
     top, *inner = target.replace(":", ".").split(".")
+    if top in ("lexp", "torch"):
+        return None
     importlib.invalidate_caches()
     module = top.isidentifier() and (find_spec(top) or PathFinder.find_spec(top, [str(Path.cwd())]))
     if not module:
@@ -24,7 +26,7 @@ def source_file(target: str) -> Path | None:
         if child is None:
             break
         module = child
-    if top == "lexp" or not module.has_location or module.origin is None:
+    if not module.has_location or module.origin is None:
         return None
     file = Path(module.origin)
     return None if {"site-packages", "dist-packages"} & set(file.parts) else file

@@ -39,12 +39,15 @@ class Cell:
         self.spec = resolve(request.spec, self.device, inputs.adapter)
         check_continuation(self.spec, inputs)
         self.identity = identity(self.spec, inputs, self.device)
-        self.lineage = lineage(self.spec, inputs, self.device)
         self.why_unsupported = why_unsupported(self.spec, inputs.model, device, only_planned)
         self.output_dir = Path(self.spec.output_dir).expanduser().absolute()
         self.overrides = [
             redact_override(override) for override in request.overrides if not ignores(self.spec, override)
         ]
+
+    @cached_property
+    def lineage(self) -> str:
+        return lineage(self.spec, self.inputs, self.device)
 
     @cached_property
     def key(self) -> tuple[object, ...]:

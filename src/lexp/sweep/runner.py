@@ -88,8 +88,8 @@ class Sweep:
         for position, request in enumerate(requests):
             first.setdefault(self._cell(request).key, position)
         cells = {position: self._cells[key] for key, position in first.items()}
-        pending = {position: cell for position, cell in cells.items() if not cell.finished_result()}
-        finished = [cell for position, cell in cells.items() if position not in pending]
+        finished = {cell: result for cell in cells.values() if (result := cell.finished_result())}
+        pending = {position: cell for position, cell in cells.items() if cell not in finished}
 
         self.display.begin(list(self._cells.values()))
         prepared = self._prepare(list(pending.values()))
@@ -102,7 +102,9 @@ class Sweep:
         self.forecaster.forecasts(list(pending.values()))  # Now, while no step is being timed.
         if tight := [cell for cell in pending.values() if self._shortfall(cell) and not cell.spec.skip_predicted_oom]:
             self.display.will_not_fit(tight)
-        self._run(finished)
+        for name in {cell.spec.name for cell in finished}:
+            self.forwarder.look_up([result for cell, result in finished.items() if cell.spec.name == name], name)
+        self._run(list(finished))
         return list(pending)
 
     def run(self, request: Request) -> Result:

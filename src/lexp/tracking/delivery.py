@@ -1,7 +1,7 @@
 """Bring one MLflow run level with its cell's folder. Doing so twice adds nothing."""
 
 import time
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any
 
 from mlflow import MlflowClient
@@ -19,8 +19,19 @@ from lexp.tracking.view import EXPERIMENT_TAGS
 _UID_TAG = "lexp.uid"
 # Set last, to the result's end time, so that a delivery cut short is taken up again.
 _DELIVERED_TAG = "lexp.delivered"
+_AT_ONCE = 200
 _PREDICTIONS = "predictions.json"
 _RUN_STATUS = {"ok": "FINISHED", "interrupted": "KILLED", "timeout": "KILLED"}
+
+
+def whole_runs(client: MlflowClient, experiment: str, results: Sequence[Result]) -> set[tuple[str, str]]:
+    """The id and end time of each of their runs that is whole. Asking for them one by one takes many times as long."""
+    if (found := client.get_experiment_by_name(experiment)) is None or found.lifecycle_stage != "active":
+        return set()
+    ids = [repr(run_id) for result in results if (run_id := result.mlflow_run_id) and run_id.isalnum()]
+    queries = (f"attributes.run_id IN ({', '.join(ids[n : n + _AT_ONCE])})" for n in range(0, len(ids), _AT_ONCE))
+    runs = (run for query in queries for run in client.search_runs([found.experiment_id], query, ViewType.ALL))
+    return {(run.info.run_id, run.data.tags.get(_DELIVERED_TAG)) for run in runs}
 
 
 class Delivery:
@@ -94,10 +105,6 @@ class Delivery:
         return str(found.experiment_id)
 
     def _find(self, record: Result) -> Any:
-        if record.mlflow_run_id:  # A search takes many times as long.
-            with suppress(MlflowException):
-                if (run := self._client.get_run(record.mlflow_run_id)).info.experiment_id == self._experiment_id():
-                    return run
         query = f"tags.`{_UID_TAG}` = '{record.uid}'"
         return next(iter(self._client.search_runs([self._experiment_id()], query, ViewType.ALL, 1)), None)
 

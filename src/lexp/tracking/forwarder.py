@@ -1,11 +1,12 @@
 """Deliver to MLflow beside the training, which goes on whether or not MLflow answers."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
 from lexp.results.folder import CellFolder
+from lexp.results.record import Result
 from lexp.spec.errors import one_line
 from lexp.spec.secrets import redact
 from lexp.tracking.store import connect, tracking_uri
@@ -33,6 +34,7 @@ class Forwarder:
         self._deliveries: dict[CellFolder, Delivery] = {}
         self._next_forward: dict[CellFolder, float] = {}
         self._next_try = 0.0
+        self._whole: dict[str, set[tuple[str, str]]] = {}
 
     def connect(self) -> None:
         """Begin importing MLflow and opening its store, without waiting for that."""
@@ -52,11 +54,24 @@ class Forwarder:
         self._next_forward[folder] = time.monotonic() + _FORWARD_EVERY_SEC
         return self._thread.submit(self._attempt, lambda: self._delivery_of(folder, experiment).send_new_lines())
 
+    def look_up(self, results: Sequence[Result], experiment: str) -> None:
+        """Find out at once which of these `deliver` need not ask about."""
+
+        def ask() -> set[tuple[str, str]]:
+            client = self._connected()
+            from lexp.tracking.delivery import whole_runs
+
+            return whole_runs(client, experiment, results)
+
+        self._whole[experiment] = self._thread.submit(self._attempt, ask).result() or set()
+
     def deliver(self, folder: CellFolder, experiment: str) -> bool:
         """Complete a finished cell's run. Only then does its result get the run's id."""
         result = folder.result()
         if result is None:
             return False
+        if (result.mlflow_run_id, str(result.ended_at)) in self._whole.get(experiment, ()):
+            return True
 
         def complete() -> str:
             delivery = self._delivery_of(folder, experiment)

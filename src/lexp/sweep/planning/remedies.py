@@ -39,7 +39,7 @@ class Remedies:
 
     def in_words(self, cell: Cell, found: list[Remedy]) -> str:
         sentences = []
-        for same, title in ((True, "With the same result"), (False, "With another result")):
+        for same, title in ((True, "With the same losses"), (False, "With other losses")):
             if own := [str(remedy) for remedy in found if remedy.same_result == same]:
                 sentences.append(f"{title}, {' or '.join(own)} would fit.")
         if sentences:
