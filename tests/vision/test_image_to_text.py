@@ -226,3 +226,10 @@ def test_the_studys_model_trains_as_many_parameters(tmp_path):
         job_for(f"model=gpt2 vision.id=facebook/dinov2-small precision=fp32 {lora} {data}", tmp_path / "cell")
     )
     assert metrics["trainable_params"] == 1_106_688
+
+
+@pytest.mark.exhaustive
+def test_every_cell_of_the_small_grid_trains_with_recomputation(project):
+    project.succeed("experiment=batch_grid_small")
+    outcomes = [(cell.result["status"], cell.result["spec"]["memory"]["recompute"]) for cell in project.cells()]
+    assert outcomes == [("ok", ["block"])] * 36

@@ -31,7 +31,7 @@ def whole_runs(client: MlflowClient, experiment: str, results: Sequence[Result])
     ids = [repr(run_id) for result in results if (run_id := result.mlflow_run_id) and run_id.isalnum()]
     queries = (f"attributes.run_id IN ({', '.join(ids[n : n + _AT_ONCE])})" for n in range(0, len(ids), _AT_ONCE))
     runs = (run for query in queries for run in client.search_runs([found.experiment_id], query, ViewType.ALL))
-    return {(run.info.run_id, run.data.tags.get(_DELIVERED_TAG)) for run in runs}
+    return {(run.info.run_id, run.data.tags.get(_DELIVERED_TAG, "")) for run in runs}
 
 
 class Delivery:
