@@ -128,6 +128,7 @@ def test_every_built_in_option_composes(group):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_sweeper_plugin_gets_the_objective(project):
     project.write(
         "hydra_plugins/halving.py",

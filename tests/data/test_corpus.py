@@ -102,7 +102,9 @@ def test_a_data_set_laid_out_as_on_the_hub_goes_through_datasets(tmp_path):
 
 def test_the_cache_follows_content_and_is_built_once_however_many_ask(tmp_path, monkeypatch):
     builds = []
-    monkeypatch.setattr(tokenise, "Encoder", lambda *args, real=tokenise.Encoder: builds.append(1) or real(*args))
+    monkeypatch.setattr(
+        tokenise, "TextEncoder", lambda *args, real=tokenise.TextEncoder: builds.append(1) or real(*args)
+    )
     corpus_of(write(tmp_path / "warm.jsonl", range(2)))
     builds.clear()
     copies = [write(tmp_path / f"copy{n}.jsonl", range(1000, 3000)) for n in range(4)]

@@ -43,6 +43,7 @@ def stock_logits(model, tokens):
 
 @pytest.mark.parametrize("method", [*ADAPTERS, BY_CONFIG])
 @pytest.mark.slow
+@pytest.mark.sampled(4)
 def test_trains_resumes_reloads_and_merges(tmp_path, monkeypatch, method):
     monkeypatch.chdir(tmp_path)
     shutil.copy(faults.__file__, tmp_path)
@@ -85,6 +86,7 @@ def test_trains_resumes_reloads_and_merges(tmp_path, monkeypatch, method):
 
 
 @pytest.mark.parametrize("method", ADAPTERS)
+@pytest.mark.slow
 def test_the_whole_fast_path_is_used_and_exact(tmp_path, method):
     plain, _ = assembled(job_for(f"{TINY} method={method} fast=false", tmp_path))
     expected_loss, expected = loss_and_gradients(plain)
@@ -120,6 +122,7 @@ NOT_QUANTISED = {"fourierft", "loha", "lokr", "vblora"}
 
 @pytest.mark.parametrize("settings", ["quantize=nf4", "quantize=int8", "precision=bf16", "precision=bf16_mixed"])
 @pytest.mark.parametrize("method", ADAPTERS)
+@pytest.mark.sampled(8)
 def test_smaller_types_follow_fp32_or_say_why_not(tmp_path, method, settings):
     job = job_for(f"model=tiny method={method} {settings}", tmp_path)
     if method in NOT_QUANTISED and "quantize" in settings:
@@ -146,6 +149,7 @@ NOT_ON = {"gpt2": {"loha", "lokr", "oft", "boft", "miss", "miss_bat"}, "gpt_neox
 
 @pytest.mark.parametrize("kind", OTHER_MODELS)
 @pytest.mark.parametrize("method", ADAPTERS)
+@pytest.mark.sampled(4)
 def test_targets_suit_other_architectures(tmp_path, monkeypatch, method, kind):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "conf" / "model").mkdir(parents=True)

@@ -8,6 +8,7 @@ from lexp.parallel.stage import blocks_per_stage
 from support.layouts import DDP, FSDP, PP, TP, Z1, Z3, sweep_layouts
 
 
+@pytest.mark.exhaustive
 def test_each_rank_holds_its_share_of_weights_and_optimizer_state(project):
     shape = "model.architecture.hidden_size=128 model.architecture.num_hidden_layers=8"
     alone, *cells = sweep_layouts(
@@ -52,6 +53,7 @@ def test_only_the_first_rank_loads_the_whole_model(project):
         ]
 
 
+@pytest.mark.exhaustive
 def test_gradients_are_reduced_once_a_step(project):
     def reductions(cell):
         events = json.loads((cell.path / "profile/trace.json").read_text())["traceEvents"]

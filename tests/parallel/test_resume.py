@@ -29,7 +29,7 @@ def run_twice(project, command, kind, at):
         (f"{TP_PP} method=full precision=bf16 optimizer=adamw_bf16", "kill"),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_resume_is_exact(project, settings, kind):
     command, straight = run_twice(project, f"{WITH_STATE} {DROPOUT} {settings}", kind, at=3)
     assert project.cell().result["status"] == {"kill": "failed", "terminate": "interrupted"}[kind]

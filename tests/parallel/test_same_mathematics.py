@@ -65,6 +65,7 @@ def test_every_strategy_on_gpus(project, method):
     compare(project, [DDP, FSDP, Z1, Z2, Z3, TP, PP], f"method={method} hardware=auto", tolerance=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_qlora(project):
     compare(project, [DDP, FSDP, Z2, Z3, PP], "method=qlora")
 

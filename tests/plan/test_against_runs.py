@@ -66,6 +66,7 @@ def test_the_worst_micro_batch_decides_and_not_the_mean(project):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_layouts_on_two_ranks(project):
     project.write(
         "conf/experiment/layouts.yaml",

@@ -40,6 +40,7 @@ def test_each_fate_is_recorded_and_the_sweep_goes_on(project):
     assert "Traceback" not in ran.out + ran.err
 
 
+@pytest.mark.exhaustive
 def test_a_hung_cell_times_out_and_takes_its_children_with_it(project):
     ran = project.with_faults().succeed(f"-m {SHORT} timeout=10s {fault('hang,none')}")
     hung = project.cell("callbacks.fault.kind=hang").result

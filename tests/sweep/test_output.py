@@ -43,6 +43,7 @@ def test_cells_scored_on_other_tokens_are_not_ranked(project):
     assert "losses are not comparable" in ran.out
 
 
+@pytest.mark.exhaustive
 def test_a_terminal_gets_live_progress_and_a_narrow_one_whole_figures(project, workers):
     screen = io.StringIO()
     console = Console(file=screen, force_terminal=True, force_interactive=True, width=100, _environ={"TERM": "xterm"})

@@ -52,3 +52,20 @@ def test_a_fault_inside_a_pipeline_stage_keeps_its_cause(project):
     assert result["status"] == "oom"
     assert result["error"].startswith("Rank 1: RuntimeError")
     assert "can't allocate memory" in result["error"]
+
+
+def test_a_rank_that_freezes_in_its_first_second_is_found(project):
+    project.write(
+        "frozen.py",
+        """
+        import os, signal
+        from lightning.pytorch import Callback
+
+        class Frozen(Callback):
+            def setup(self, trainer, module, stage):
+                if trainer.global_rank == 1:
+                    os.kill(os.getpid(), signal.SIGSTOP)
+        """,
+    )
+    project.with_faults().lexp(f"{SHORT} method=full timeout=60s callbacks.frozen._target_=frozen.Frozen")
+    assert "The ranks hung" in project.cell().result["error"]

@@ -77,6 +77,7 @@ def test_a_changed_data_file_is_a_new_cell_and_a_moved_one_is_not(project):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_sweeps_in_one_folder_share_the_work(project):
     (project.path / "mlflow.db").unlink()
     sweeps = [project.spawn(f"-m {SHORT} seed={seeds}") for seeds in ("0,1,2", "0,2,3")]

@@ -28,6 +28,7 @@ def serving(port):
         server.wait()
 
 
+@pytest.mark.exhaustive
 def test_training_goes_on_without_the_server_and_is_delivered_later(project, monkeypatch):
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://127.0.0.1:{port}")

@@ -35,6 +35,7 @@ def test_optimizers(project, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("method", ["qlora", "full"])
+@pytest.mark.exhaustive
 def test_precisions_follow_fp32(project, method, device):
     options = "fp32,bf16,bf16_mixed,fp16_mixed"
     project.succeed(f"-m {SHORT} hardware.kind={device} method={method} lr=3e-3 clip=0.1 precision={options}")

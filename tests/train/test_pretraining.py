@@ -63,6 +63,7 @@ def test_each_precision_tracks_fp32_within_its_stated_tolerance(project):
     assert [fp8.metrics[name] for name in ("tokens_per_sec", "mfu")] == [None, None]
 
 
+@pytest.mark.exhaustive
 def test_the_published_study_runs_at_a_tiny_size(project):
     small = "num_hidden_layers=2 hidden_size=32 intermediate_size=64 num_attention_heads=2 num_key_value_heads=1"
     shape = " ".join(f"model.architecture.{key}" for key in [*small.split(), "vocab_size=128"])

@@ -19,6 +19,7 @@ def test_the_default_model_learns_with_each_method_and_memory_is_ordered(project
     assert lora.result["spec"]["lr"] > full.result["spec"]["lr"]
 
 
+@pytest.mark.exhaustive
 def test_gsm8k_trains_and_loras_memory_grows_with_the_batch(project, public_data):
     data = f"data.path={public_data}/gsm8k/train.jsonl data.eval_size=8"
     project.succeed(f"-m model.id=EleutherAI/pythia-14m {data} steps=6 batch=1,2,4")

@@ -91,6 +91,7 @@ def test_on_a_gpu_the_devices_random_state_is_restored(project):
     assert project.cell().series("loss") == pytest.approx(project.cell(output_dir="unbroken").series("loss"), abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_sigterm_saves_that_very_step_even_before_its_evaluation_or_at_the_end(project):
     command = faulty("terminate")
     for step in (3, 4, 8):
@@ -151,6 +152,7 @@ def test_early_stopping_and_the_best_weights_survive_a_kill(project):
     assert project.cell(output_dir="again").metrics["eval_loss_before"] == pytest.approx(min(losses), abs=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_a_kept_checkpoint_trains_further_as_one_longer_run_would(project):
     run = f"{RUN} schedule=constant warmup=0"
     project.succeed(f"{run} steps=4 output_dir=first")

@@ -66,6 +66,7 @@ def test_an_adapter_on_tied_embeddings_and_a_random_base_merges(project, base):
     assert loss == pytest.approx(project.cell().metrics["eval_loss"], abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_training_starts_from_an_adapter(project, base):
     project.succeed(f"model.id={base} {DATA} steps=6 lora.rank=4 lora.targets=[q_proj,up_proj] output_dir=first")
     first = project.cell(output_dir="first")

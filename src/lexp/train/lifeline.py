@@ -26,6 +26,8 @@ class Lifeline:
         self._channel, self._lock = channel, threading.Lock()
         with channel.makefile("rb") as lines:
             self.job = Job.model_validate_json(lines.readline())
+        if self.job.spec.ranks > 1:  # A rank that has never been heard from is not suspected of hanging.
+            self.say(_state(computed=True))
         threading.Thread(target=self._hold, name="lifeline", daemon=True).start()
 
     def say(self, report: Report) -> None:

@@ -20,7 +20,7 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _FAILURE_GRACE_SEC = 2
 # A node that does not confirm a kill has gone.
 _KILL_WAIT_SEC = 15
-_SILENT_SEC = 5
+_SILENT_SEC = 3
 
 
 class Crew:
