@@ -115,6 +115,7 @@ def run(project, chosen):
     assert not surprises, "\n".join(f"{label}: {outcome}" for label, outcome in surprises.items())
 
 
+@pytest.mark.slow
 def test_the_rows_hold_every_pair():
     assert set().union(*map(pairs_in, rows())) == set(every_pair(FACTORS))
 

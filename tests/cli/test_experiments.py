@@ -121,6 +121,7 @@ def test_paths_need_no_quotes(path):
 
 
 @pytest.mark.parametrize("group", [*GROUPS, "experiment"])
+@pytest.mark.slow
 def test_every_built_in_option_composes(group):
     options = [option for option in ConfFolders().options(group) if option not in ("peft", "shapes")]
     composed = requests(f"{group}={','.join(options)}")  # Those two need a type and an encoder.

@@ -100,6 +100,7 @@ def test_the_whole_fast_path_is_used_and_exact(tmp_path, method):
 
 
 @pytest.mark.parametrize("method", ["full", *ADAPTERS])
+@pytest.mark.slow
 def test_generation_is_greedy_decoding_at_any_batch_size(tmp_path, method):
     forward, _ = assembled(job_for(f"{TINY} method={method}", tmp_path))
     model, prompts = forward.model.eval(), [ids.tolist() for ids, _ in random_examples()]

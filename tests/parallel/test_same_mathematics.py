@@ -127,6 +127,7 @@ def test_methods_with_ways_of_their_own(project, method, layouts):
     compare(project, layouts, f"method={method} lr=0.02")
 
 
+@pytest.mark.exhaustive
 def test_every_question_is_answered_once_and_alike(project):
     asked = "scorer=exact_match generation.batch=2 generation.max_new_tokens=6 data.forgetting_path=text.txt seq_len=64"
     project.write("text.txt", "Words that have nothing to do with it. " * 4)

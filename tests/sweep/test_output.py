@@ -2,6 +2,7 @@ import io
 import re
 from pathlib import Path
 
+import pytest
 from rich.console import Console
 
 from lexp.cli.compose import composing

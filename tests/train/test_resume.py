@@ -134,6 +134,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(project, damage):
     assert_as_unbroken(project, command)
 
 
+@pytest.mark.exhaustive
 def test_early_stopping_and_the_best_weights_survive_a_kill(project):
     project.write("held.jsonl", '{"q": "How many now?\\n", "a": "1 + 2 = 3\\nXYZ xyz QRS qrs !?"}')
     settings = "method=full data.eval_path=held.jsonl steps=60 lr=0.01 early_stopping=2 keep_best=true"
