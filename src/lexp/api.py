@@ -36,11 +36,8 @@ def run(*overrides: str | Sequence[str]) -> "DataFrame":
         display,
     ):
         launch(composer, sweep)
-        if len(sweep.outcomes) > 1:
-            try:
-                display.say(f"The report is {leave_report(compare(sweep.outcomes), sweep.forwarder)}")
-            except OSError as error:
-                display.warn(f"The report could not be written ({error.strerror}); lexp report makes it later.")
+        if len(sweep.outcomes) > 1 and (page := leave_report(compare(sweep.outcomes), sweep.forwarder, display.warn)):
+            display.say(f"The report is {page}")
     return _frame((outcome.folder, outcome.result) for outcome in sweep.outcomes)
 
 

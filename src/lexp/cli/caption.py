@@ -36,12 +36,13 @@ def main(arguments: list[str]) -> int:
 
     with quiet_libraries():
         spec = keys.validate(result.spec) if result else None
-        if cell and result and spec and (folder / "adapter_config.json").exists():
+        is_trusted = bool(spec and spec.model.trust_remote_code)
+        if cell and result and spec and cell.adapter_config.exists():
             loaded = with_its_adapter(cell, spec, base_of(cell, spec, result))
         else:
-            own = ModelSpec(id=str(folder), trust_remote_code=bool(spec and spec.model.trust_remote_code))
+            own = ModelSpec(id=str(folder), trust_remote_code=is_trusted)
             loaded = whole_model(own, fetch_model(own))
-        captioner = Captioner(loaded, folder, saved, encoder, bool(spec and spec.model.trust_remote_code))
+        captioner = Captioner(loaded, folder, saved, encoder, is_trusted)
         for path in options.images:
             caption = captioner.caption(open_image(path), options.prompt, options.max_new_tokens)
             print(f"{path}: {caption}" if len(options.images) > 1 else caption, flush=True)

@@ -36,9 +36,9 @@ def main(arguments: list[str]) -> int:
 
     folders, new = {}, 0
     for run in read_paths(options.paths, say):
-        with cell_lock(output_dir, identity(run)):
-            stored = find_stored(run, output_dir)
-            folders[identity(run)] = stored or store(run, output_dir, options.name)
+        with cell_lock(output_dir, key := identity(run)):
+            stored = find_stored(key, output_dir)
+            folders[key] = stored or store(run, key, output_dir, options.name)
             new += stored is None
     with closing(Forwarder()) as forwarder:
         for folder in folders.values():

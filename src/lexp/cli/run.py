@@ -52,12 +52,9 @@ def _conclude(sweep: Sweep, arguments: list[str], is_sweep: bool) -> None:
     from lexp.report.terminal import print_table
     from lexp.sweep.summary import compare, leave_report
 
-    comparison, report = compare(sweep.outcomes), None
+    comparison = compare(sweep.outcomes)
     print_table(comparison, Console())
-    try:
-        report = leave_report(comparison, sweep.forwarder) if is_sweep or len(sweep.outcomes) > 1 else None
-    except OSError as error:
-        print(f"The report could not be written ({error.strerror}); lexp report makes it later.")
+    report = leave_report(comparison, sweep.forwarder, print) if is_sweep or len(sweep.outcomes) > 1 else None
     print("", *next_steps(sweep, arguments, report), sep="\n")
 
 

@@ -16,13 +16,14 @@ def identity(run: Imported) -> str:
     return digest([run.result.source, _as_any_tool_saves(run.record)])[:16]
 
 
-def find_stored(run: Imported, output_dir: Path) -> CellFolder | None:
-    folders = map(CellFolder, output_dir.glob(f"*-{identity(run)}"))
+def find_stored(key: str, output_dir: Path) -> CellFolder | None:
+    folders = map(CellFolder, output_dir.glob(f"*-{key}"))
     return next((folder for folder in folders if folder.result()), None)
 
 
-def store(run: Imported, output_dir: Path, experiment: str) -> CellFolder:
-    key, result, now = identity(run), run.result, time.time()
+def store(run: Imported, key: str, output_dir: Path, experiment: str) -> CellFolder:
+    """`key` is the run's `identity`."""
+    result, now = run.result, time.time()
     words = result.spec.get("label") or "-".join(override.partition("=")[2] for override in result.overrides)
     folder = CellFolder(output_dir / f"{result.source}-{re.sub(r'[^A-Za-z0-9_.]+', '-', words).strip('-')[:60]}-{key}")
     times = {"started_at": result.started_at or now, "ended_at": result.ended_at or now}

@@ -18,6 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
+from lexp.devices.backend import without_waiting
 from lexp.devices.precision import autocast_dtype
 from lexp.devices.pretend import kind_of
 from lexp.spec.errors import UnsupportedError
@@ -42,7 +43,7 @@ class Packing:
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device, prefix: int = 0, fixed: bool = False) -> "Packing":
-        bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(device, non_blocking=True)
+        bounds = without_waiting(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
         return cls(list(lengths), bounds, prefix, lengths[0] if fixed and len(set(lengths)) == 1 else 0)
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,7 +37,16 @@ def compare(outcomes: Sequence[Outcome]) -> Comparison:
     return Comparison(runs)
 
 
-def leave_report(comparison: Comparison, forwarder: Forwarder) -> Path:
+def leave_report(comparison: Comparison, forwarder: Forwarder, warn: Callable[[str], None]) -> Path | None:
+    """The results are safe without it, so a page that cannot be written is only a warning."""
+    try:
+        return _write_and_attach(comparison, forwarder)
+    except OSError as error:
+        warn(f"The report could not be written ({error.strerror}); lexp report makes it later.")
+        return None
+
+
+def _write_and_attach(comparison: Comparison, forwarder: Forwarder) -> Path:
     """The page is megabytes long, so only the best cell's run carries it."""
     best = (comparison.ranking or comparison.entries)[0].runs[0]
     output_dir, cells = best.folder.path.parent, sorted(run.result.cell for e in comparison.entries for run in e.runs)
