@@ -11,7 +11,19 @@ from lexp.results.metrics import METRICS
 
 SCHEMA = 1
 
-Status = Literal["ok", "oom", "unsupported", "diverged", "timeout", "failed", "interrupted"]
+Status = Literal["ok", "oom", "unsupported", "diverged", "timeout", "failed", "interrupted", "pruned"]
+
+
+class Pause(BaseModel):
+    """What a search measured when it held a cell after `step` of its `steps`. It never changes."""
+
+    step: int
+    steps: int
+    eval_loss: float
+    tokens_per_sec: float | None = None
+    speed_noise: float = 0
+    """The speed's relative standard error."""
+    memory_peak_bytes: int | None = None
 
 
 class Result(BaseModel):
@@ -33,6 +45,14 @@ class Result(BaseModel):
     """The predicted peak's weights, gradients, optimizer state, activations and logits."""
     dimensions: dict[str, int] = {}
     """The model's layers, width, vocabulary, and parameters in its blocks' matrices and in its embeddings."""
+    pauses: list[Pause] = []
+    """In the order of their steps. A `pruned` cell stopped at the last."""
+    undecided: bool = False
+    """It is `pruned` only for now: its search has yet to say whether it goes on."""
+    lr_auto: bool = False
+    """Its learning rate is one that `lr=auto` tried."""
+    timed_for: str | None = None
+    """It was only timed, since it would learn just what the cell of this identity does, at any learning rate."""
     spec: dict[str, Any] = {}
     environment: dict[str, Any] = {}
     cell: str = ""

@@ -21,7 +21,7 @@ _UID_TAG = "lexp.uid"
 _DELIVERED_TAG = "lexp.delivered"
 _AT_ONCE = 200
 _PREDICTIONS = "predictions.json"
-_RUN_STATUS = {"ok": "FINISHED", "interrupted": "KILLED", "timeout": "KILLED"}
+_RUN_STATUS = {"ok": "FINISHED", "interrupted": "KILLED", "timeout": "KILLED", "pruned": "KILLED"}
 
 
 def whole_runs(client: MlflowClient, experiment: str, results: Sequence[Result]) -> set[tuple[str, str]]:
