@@ -1,17 +1,20 @@
 """Find a model's files, on disk or on the hub, so that a worker needs no network."""
 
 import json
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+from lexp.models.hub import snapshot
+from lexp.models.names import read_settings, weight_choices
 from lexp.results.folder import CellFolder
 from lexp.spec.digest import digest, file_digest
-from lexp.spec.errors import InputError, one_line
+from lexp.spec.errors import InputError
 from lexp.spec.groups import ModelSpec, VisionSpec
 from lexp.spec.inputs import ROUGH_TOKENIZER, Adapter, ModelFiles
 from lexp.vision.saved import ENCODER_FOLDER, PROJECTION_FILE, SETTINGS_FILE, saved_vision
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_RARE_VOCABULARIES = ["bpe.codes", "*.spm", "prophetnet.tokenizer"]
 _ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
 _WEIGHT_FORMATS = (["model*.safetensors"], ["pytorch_model*.bin"])
 
@@ -27,8 +30,7 @@ def fetch_model(model: ModelSpec, needs_tokenizer: bool = True) -> ModelFiles:
         raise InputError(f"{error} Only its tokenizer is needed; with model.id=null, bytes are the tokens.") from error
     if files.folder is not None:
         files.tokenizer = _content(_matching(files.folder, _patterns(model)))
-        with suppress(OSError, ValueError, TypeError):  # Transformers will say what is wrong with it.
-            files.config = dict(json.loads((files.folder / "config.json").read_bytes()))
+        files.config = read_settings(files.folder / "config.json")
     return files
 
 
@@ -103,7 +105,7 @@ def fetch_adapter(where: str) -> Adapter:
     if not folder.exists():
         if where.startswith((".", "/", "~")) or where.count("/") != 1 or folder.parent.exists():
             raise InputError(f"model.adapter={where}: no such folder.")
-        folder = _snapshot("model.adapter", where, None, [*_ADAPTER, PROJECTION_FILE, SETTINGS_FILE])
+        folder = snapshot("model.adapter", where, None, [*_ADAPTER, PROJECTION_FILE, SETTINGS_FILE]) or folder
     folder = next((found for found in (folder, CellFolder(folder).weights) if _matching(found, _ADAPTER)), folder)
     try:
         config = json.loads((folder / _ADAPTER[0]).read_bytes())
@@ -118,49 +120,14 @@ def fetch_adapter(where: str) -> Adapter:
     )
 
 
-def _snapshot(key: str, repo: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class LateBar(tqdm):  # type: ignore[misc, unused-ignore]
-        """Stays hidden unless there is something to wait for."""
-
-        def __init__(self, *args: object, **kwargs: object) -> None:
-            super().__init__(*args, **kwargs | {"delay": 3, "leave": False})
-
-    try:
-        found = snapshot_download(
-            repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=LateBar
-        )
-    except Exception as error:
-        # Offline, the hub's library refuses a copy that lacks any matching file, be it only a licence.
-        if (cached := getattr(error, "snapshot_path", None)) and _matching(Path(cached), ["config.json", _ADAPTER[0]]):
-            return Path(cached)
-        raise InputError(explain_hub_error(f"{key}={repo}", repo, error)) from error
-    return Path(found)
-
-
 def _download(model: ModelSpec, repo: str) -> ModelFiles:
-    for weights in _WEIGHT_FORMATS if model.pretrained else [[]]:
-        folder = _snapshot("model.id", repo, model.revision, _patterns(model) + weights + [PROJECTION_FILE])
-        if (folder / "config.json").is_file() and (not weights or _matching(folder, weights)):
-            return ModelFiles(folder=folder, revision=folder.name)
+    fetch = partial(snapshot, "model.id", repo, model.revision)
+
+    def has(folder: Path, names: list[str]) -> bool:
+        return all((folder / name).is_file() for name in names)
+
+    if folder := fetch(["config.json", *_patterns(model), *_RARE_VOCABULARIES, PROJECTION_FILE]):
+        for weights in weight_choices(folder) if model.pretrained else [[]]:
+            if has(folder, weights) or (fetch(["config.json", *weights]) and has(folder, weights)):
+                return ModelFiles(folder=folder, revision=folder.name)
     raise InputError(f"model.id={repo} is not a Transformers model: it lacks config.json or weights.")
-
-
-def explain_hub_error(setting: str, repo: str, error: BaseException) -> str:
-    from huggingface_hub import errors
-
-    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-    log_in = "log in with `hf auth login` or set HF_TOKEN"
-    if isinstance(cause, errors.GatedRepoError):
-        return f"{setting} is gated. Accept its terms at https://huggingface.co/{repo}, then {log_in}."
-    if isinstance(cause, errors.RevisionNotFoundError):
-        return f"{setting} has no such revision on the hub."
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    if status in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
-        return (
-            f"{setting} is not on this machine, and the hub does not offer it. "
-            f"Check the name; if it is private or gated, {log_in}."
-        )
-    return f"{setting} is not in the cache, and the hub cannot be reached. {one_line(cause, 120)}"

@@ -1,0 +1,110 @@
+"""Copy a repository's files into the hub's cache, whether or not the hub will list them."""
+
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lexp.models.names import USUAL_NAMES, named_in
+from lexp.spec.errors import InputError, one_line
+
+
+def snapshot(key: str, repo: str, revision: str | None, patterns: list[str]) -> Path | None:
+    """The folder of one commit. The first pattern names the repository's config: None if it has no such file."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        if _refuses_listing(repo, revision):
+            return _by_name(repo, revision, patterns)
+        found = snapshot_download(
+            repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_late_bar()
+        )
+    except Exception as error:
+        # Offline, the hub's library refuses a copy that lacks any matching file, be it only a licence.
+        if (cached := getattr(error, "snapshot_path", None)) and Path(cached, patterns[0]).is_file():
+            return Path(cached)
+        if isinstance(error, errors.RemoteEntryNotFoundError):
+            return None
+        raise InputError(_explain(f"{key}={repo}", repo, revision, error)) from error
+    return Path(found) if Path(found, patterns[0]).is_file() else None
+
+
+def _refuses_listing(repo: str, revision: str | None) -> bool:
+    """Asked beforehand, since `snapshot_download` would pass off whatever part is in the cache as the whole."""
+    from huggingface_hub import errors, list_repo_tree, model_info
+
+    try:
+        commit = model_info(repo, revision=revision, timeout=10).sha
+        next(iter(list_repo_tree(repo, revision=commit, recursive=True)), None)
+    except Exception as error:
+        return isinstance(error, errors.HfHubHTTPError) and not isinstance(error, errors.RevisionNotFoundError)
+    return False
+
+
+def _by_name(repo: str, revision: str | None, patterns: list[str]) -> Path:
+    """As Transformers does: ask for each file that there may be, then for those that these name."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+
+    try:
+        get_hf_file_metadata(hf_hub_url(repo, patterns[0], revision=revision))
+    except Exception:
+        if isinstance(cached := try_to_load_from_cache(repo, patterns[0], revision=revision), str):
+            return Path(cached).parent
+        raise
+    folder = Path(hf_hub_download(repo, patterns[0], revision=revision)).parent
+    names = {*USUAL_NAMES, *(pattern for pattern in patterns if "*" not in pattern and "/" not in pattern)}
+    asked: set[str] = set()
+    with ThreadPoolExecutor(8) as pool:
+        while wanted := {name for name in names - asked if any(fnmatchcase(name, pattern) for pattern in patterns)}:
+            asked |= wanted
+            for file in filter(None, pool.map(partial(_file, repo, revision), wanted)):
+                if file.parent != folder:
+                    raise OSError("The repository changed during the download. Try again.")
+                names |= named_in(file)
+    return folder
+
+
+def _file(repo: str, revision: str | None, name: str) -> Path | None:
+    """None if the hub says that it has no such file. Any other failure must not pass for that."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, name, revision=revision, tqdm_class=_late_bar()))
+    except errors.EntryNotFoundError as error:
+        if (_status(error) or _status(error.__cause__)) in (403, 404):  # A mirror may give only the status.
+            return None
+        raise
+
+
+def _late_bar() -> Any:
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):  # type: ignore[misc, unused-ignore]
+        """Stays hidden unless there is something to wait for."""
+
+        def __init__(self, *args: object, **kwargs: object) -> None:
+            super().__init__(*args, **kwargs | {"delay": 3, "leave": False})
+
+    return LateBar
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _explain(setting: str, repo: str, revision: str | None, error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if isinstance(cause, errors.GatedRepoError):
+        return f"{setting} is gated. Accept its terms at https://huggingface.co/{repo}, then {log_in}."
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"{setting} has no such revision on the hub."
+    if _status(cause) in (401, 403, 404) or isinstance(cause, errors.HFValidationError):
+        return (
+            f"{setting} is not on this machine, and the hub does not offer it. "
+            f"Check the name{' and the revision' if revision else ''}; if it is private or gated, {log_in}."
+        )
+    return f"{setting} is not in the cache, and the hub cannot be reached. {one_line(cause, 120)}"
