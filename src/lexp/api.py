@@ -44,8 +44,9 @@ def run(*overrides: str | Sequence[str]) -> "DataFrame":
 def load_results(*paths: str | PathLike[str]) -> "DataFrame":
     """A row for each finished cell at or below `paths` (by default `multirun`), as the report finds them.
 
-    The columns are `status`, `error`, the settings (`method`, `batch`, `lora.rank`, ...), the metrics,
-    `overrides`, `notes`, `mlflow_run_id` and `folder`.
+    The columns are `status`, `error`, the settings (`method`, `batch`, `lora.rank`, ...), the metrics, what a search
+    did (`lr_auto`, `only_timed`, `undecided`, `stopped_at_step`, `stopped_eval_loss`), `overrides`, `notes`,
+    `mlflow_run_id` and `folder`.
     """
     from lexp.results.finding import finished_cells
 
@@ -56,6 +57,7 @@ def _frame(cells: Iterable[tuple["CellFolder", "Result"]]) -> "DataFrame":
     from pandas import DataFrame
 
     from lexp.results.metrics import METRICS
+    from lexp.results.searched import SEARCH_COLUMNS, search_columns
     from lexp.spec.flat import flat_settings
 
     rows = []
@@ -66,6 +68,6 @@ def _frame(cells: Iterable[tuple["CellFolder", "Result"]]) -> "DataFrame":
         settings |= (own := flat_settings(result.spec))
         metrics |= result.metrics
         described = result.model_dump(include={"status", "error", *about})
-        rows.append(described | own | result.metrics | {"folder": str(cell.path)})
-    frame = DataFrame(rows, columns=["status", "error", *settings, *metrics, *about, "folder"])
-    return frame.astype(dict.fromkeys(metrics, float))
+        rows.append(described | own | result.metrics | search_columns(result) | {"folder": str(cell.path)})
+    frame = DataFrame(rows, columns=["status", "error", *settings, *metrics, *SEARCH_COLUMNS, *about, "folder"])
+    return frame.astype(dict.fromkeys([*metrics, "stopped_at_step", "stopped_eval_loss"], float))

@@ -5,17 +5,7 @@ import pytest
 from scipy import stats
 
 from lexp.report.answer import answer
-from lexp.report.comparison import Comparison
-from lexp.report.entries import load_runs
-from support.results import right, write_cell
-
-
-def compared(root):
-    return Comparison(load_runs([root]))
-
-
-def verdicts(comparison):
-    return {entry.label: comparison.verdicts.get(entry) for entry in comparison.entries}
+from support.results import compared, right, verdicts, write_cell
 
 
 def test_a_seed_from_before_a_key_existed_joins_later_ones(tmp_path):
@@ -34,11 +24,14 @@ def test_seeds_collapse_and_their_spread_decides_what_is_real(tmp_path):
             write_cell(tmp_path, method, loss=loss, seed=seed)
     write_cell(tmp_path, "ia3", seed=3, status="oom", error="No room")
     comparison = compared(tmp_path)
-    expected = {"method=lora": "tied", "method=dora": "tied", "method=ia3": "worse", "method=ia3 seed=3": None}
+    close = dict.fromkeys(["method=lora", "method=dora"], "inconclusive")
+    expected = close | {"method=ia3": "worse", "method=ia3 seed=3": None}
     assert verdicts(comparison) == expected
     interval = stats.ttest_1samp(losses["lora"], 0).confidence_interval()
     assert comparison.entries[0].estimates["eval_loss"] == pytest.approx((1.1, *interval))
-    assert answer(comparison)[0] == "Best quality: method=lora, with a held-out loss of 1.1000 (tied with method=dora)."
+    best, doubt, *_ = answer(comparison)
+    assert best.startswith("Best quality: method=lora, with a held-out loss of 1.1000, but")
+    assert doubt.startswith("There is too little evidence to tell it from method=dora.")
 
 
 def test_of_rows_that_differ_only_by_rounding_the_fastest_is_recommended(tmp_path):
@@ -61,7 +54,7 @@ def test_pairing_separates_methods_whose_own_intervals_overlap(tmp_path):
     write_cell(tmp_path, "ia3", marks=right(42))
     write_cell(tmp_path, "vera", marks=right(42, starting=40))
     comparison = compared(tmp_path)
-    assert verdicts(comparison) == {"method=lora": "tied", "method=ia3": "worse", "method=vera": "tied"}
+    assert verdicts(comparison) == {"method=lora": "inconclusive", "method=ia3": "worse", "method=vera": "inconclusive"}
     assert [(row.label, row.estimates["accuracy"].value) for row in comparison.untrained] == [("untrained", 0)]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from support import foreign
 from support.browser import chromium
-from support.results import right, write_cell
+from support.results import right, write_cell, write_race, write_timed, write_tried
 
 GIB = 2**30
 
@@ -52,8 +52,12 @@ def test_answer_axes_filter_sorting_and_download(project, open_report):
     write_cell(project.path, "dora", batch=16, status="oom", error="Memory reached 9 GiB")
     page = open_report("--memory-limit 4GiB")
 
-    best, fastest, smallest = page.locator("#answer p").all_inner_texts()
-    assert best == "Best quality: method=full batch=1, with an accuracy of 80.0% (tied with method=full batch=16)."
+    best, _, fastest, smallest, *_ = page.locator("#answer p").all_inner_texts()
+    assert best.startswith("Best quality: method=full batch=1, with an accuracy of 80.0% (tied within 2 points with")
+    assert page.inner_text("#answer pre").endswith("lexp -m method=full,lora,qlora,dora batch=1,16 lr=auto search=race")
+    assert page.inner_text("#recommendation").startswith("Recommended within 4.00 GiB: method=lora batch=16.")
+    assert page.inner_text("#recommendation pre").endswith("lexp method=lora batch=16")
+    assert page.is_hidden("#search")
     assert fastest.startswith("Fastest: method=lora batch=16, at 116 tokens/s")
     assert smallest.startswith("Smallest: method=qlora batch=1, at 2.00 GiB")
     assert page.inner_text("#within").startswith("Best within 4.00 GiB: method=lora batch=1")
@@ -96,10 +100,39 @@ def test_users_text_stays_text(project, open_report):
     text = "</script><img src=x onerror=alert(1)><a href='x'>{{plotly}}<!--"
     write_cell(project.path, label=text, name=text, lr_scale=1)
     write_cell(project.path, "full", label="other", lr_scale=2, status="failed", error=text)
+    write_tried(project.path, "lora", 0.1, label=text, name=text, stopped_at=12)
     page = open_report()
     assert page.locator("img, a[href=x], svg a").count() == 0
-    for part in ("h1", "#answer", "#table", "#pareto", "#heatmap", "#curve-key"):
+    parts = ("h1", "#answer", "#recommendation", "#table", "#pareto", "#rates", "#rate-table", "#heatmap", "#curve-key")
+    for part in parts:
         assert text in page.locator(part).text_content()
+
+
+def test_a_search_shows_every_rate_and_where_each_cell_stopped(project, open_report):
+    write_race(project.path)
+    write_timed(project.path, write_tried(project.path, "lora", 0.1, stopped_at=12, loss=5), batch=1)
+    page = open_report()
+    assert page.inner_text("#count") == "50 of 50 rows"
+    assert page.locator("#table tr", has_text="only timed").count() == 1
+    page.fill("#filter", "method=lora batch=4")
+    assert page.locator("#table td", has_text="pruned at 48/96").count() == 1
+    assert plotted(page, "rates", "plot.layout.xaxis.type") == "log"
+    finished, stopped, diverged = plotted(page, "rates", "plot.data.map((trace) => [trace.x, trace.y])")
+    assert finished == [[0.001, 0.003], [1.1, 1]]
+    assert stopped == [[0.0001, 0.0003, 0.01, 0.1], [3, 2, 1.5, 5]]
+    assert diverged[0] == [0.03]
+    assert "1.5000 @48" in page.inner_text("#rate-table")
+    *curves, stops = plotted(page, "race", "plot.data.map((trace) => [trace.x, trace.y])")
+    assert [[12, 24, 48], [2.25, 2, 1.5]] in curves
+    assert stops == [[12, 12, 48, 12], [3, 2, 1.5, 5]]
+
+
+def test_a_search_in_which_nothing_has_finished_yet(project, open_report):
+    for lr in (0.001, 0.003):
+        write_tried(project.path, "lora", lr, stopped_at=12, loss=1 + lr, undecided=True)
+    page = open_report()
+    assert "the leader so far is lr=0.001" in page.inner_text("#answer")
+    assert plotted(page, "rates", "plot.data[0].y") == [1.001, 1.003]
 
 
 def test_a_sweep_in_which_nothing_finished(project, open_report):

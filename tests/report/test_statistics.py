@@ -43,6 +43,14 @@ def test_holm_steps_down():
     assert statistics.significant([0.04, 0.01, 0.02]) == [True] * 3
 
 
+def test_the_top_row_is_charged_for_every_pair_that_might_have_been_tested():
+    pairs = 4 * 3 / 2
+    assert statistics.behind_the_best([0.99 * 0.05 / pairs, 1, 1]) == [True, False, False]
+    assert statistics.behind_the_best([1.01 * 0.05 / pairs, 1, 1]) == [False] * 3
+    assert statistics.behind_the_best([0, 0.99 * statistics.next_level(4, behind=1), 1]) == [True, True, False]
+    assert statistics.behind_the_best([0, 1.01 * statistics.next_level(4, behind=1), 1]) == [True, False, False]
+
+
 def answers(draw, difficulty, skill, seeds, seed_spread):
     chance = expit(skill + draw.normal(0, seed_spread, (seeds, 1)) - difficulty)
     return (draw.random(chance.shape) < chance).astype(float)

@@ -6,34 +6,36 @@ from itertools import count
 
 import numpy as np
 
+from lexp.report.comparison import Comparison
+from lexp.report.entries import load_runs
 from lexp.results.folder import CellFolder
-from lexp.results.record import Baseline, HeldOutLosses, Result, Scores
+from lexp.results.record import Baseline, HeldOutLosses, Pause, Result, Scores
 from support.specs import resolved
 
 _serial = count()
 
 
 @cache
-def _spec(method):
+def spec_of(method):
     return resolved(f"model=tiny method={method}").model_dump(mode="json")
 
 
 def write_cell(root, method="lora", *, loss=1.0, marks=None, status="ok", error=None, metrics=(), steps=6, **settings):
-    """`settings` are top-level keys, or entries of `environment`."""
-    number, environment = next(_serial), settings.pop("environment", {})
+    """`settings` are top-level keys, but for `environment`, `record` (other fields of the result) and `scatter`."""
+    number, environment, record = next(_serial), settings.pop("environment", {}), settings.pop("record", {})
     folder = CellFolder(root / "multirun" / f"cell-{number}")
     folder.path.mkdir(parents=True)
-    noise = np.random.default_rng(number).normal(0, 0.05, 20)
+    noise = np.random.default_rng(number).normal(0, settings.pop("scatter", 0.05), 20)
     held_out = HeldOutLosses(losses=list((loss + noise - noise.mean()) * 10), tokens=[10] * 20)
     result = Result(
         status=status,
         error=error,
         overrides=[f"method={method}", *(f"{key}={value}" for key, value in settings.items())],
-        spec=_spec(method) | settings,
+        spec=spec_of(method) | settings,
         environment={"device": "Test CPU", "held_out": "same", "budget": 40, **environment},
         cell=str(number),
         started_at=number,
-    )
+    ).model_copy(update=record)
     if status == "ok":
         usual = {"tokens_per_sec": 100, "memory_peak_bytes": 2**30, "memory_reserved_max_bytes": 2**31}
         result.measure({"eval_loss_before": 3, "eval_loss": loss, **usual, **dict(metrics)})
@@ -51,5 +53,48 @@ def write_cell(root, method="lora", *, loss=1.0, marks=None, status="ok", error=
     return folder
 
 
+def write_tried(root, method, lr, *, loss=1.0, stopped_at=None, undecided=False, **others):
+    """A cell of an `lr=auto` search of 96 steps. One that was stopped has `loss` at its last pause."""
+    steps = [step for step in (12, 24, 48) if step <= (stopped_at or 96)]
+    pauses = [Pause(step=step, steps=96, eval_loss=loss + 1 - step / (stopped_at or 96)) for step in steps]
+    ending = {"status": "pruned", "error": f"Behind at step {stopped_at}, with {loss}."} if stopped_at else {}
+    record = {"lr_auto": True, "pauses": pauses, "undecided": undecided}
+    return write_cell(root, method, lr=lr, loss=loss, record=record, **{"seed": 0} | ending | others)
+
+
+def write_timed(root, trained, metrics=(), **settings):
+    """The trial that a race runs for a cell that would learn just what the `trained` one does."""
+    twin = trained.result()
+    record = {"timed_for": twin.cell, "notes": ["It was only timed."]}
+    metrics = {"eval_loss": None, "eval_loss_before": None, **dict(metrics)}
+    folder = write_cell(root, twin.spec["method"]["name"], metrics=metrics, record=record, seed=0, **settings)
+    result = folder.result()
+    result.spec |= {"trial": 5, "scorer": "none"}
+    folder.write_result(result)
+    return folder
+
+
+def write_race(root):
+    """Eight methods at six learning rates. Two finish, and `lora`, which wins at 0.003, has two more seeds."""
+    methods = ("lora", "full", "ia3", "dora", "vera", "qlora", "loha", "miss")
+    tried = {1e-4: (3, 12), 3e-4: (2, 12), 1e-3: (1.1, None), 3e-3: (1, None), 1e-2: (1.5, 48)}
+    for place, method in enumerate(methods):
+        for lr, (loss, step) in tried.items():
+            stopped_at = step if place < 2 else 12 if step else 24
+            write_tried(root, method, lr, loss=loss + place / 2, stopped_at=stopped_at)
+        write_tried(root, method, 3e-2, status="diverged", error="The loss was nan.")
+    for seed in (1, 2):
+        write_tried(root, "lora", 3e-3, loss=1 + seed / 100, seed=seed)
+    return methods
+
+
 def right(count, of=100, starting=0):
     return [float(starting <= n < starting + count) for n in range(of)]
+
+
+def compared(root):
+    return Comparison(load_runs([root]))
+
+
+def verdicts(comparison):
+    return {entry.label: comparison.verdicts.get(entry) for entry in comparison.entries}

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from lexp.results.labels import short_path
 from lexp.spec.secrets import redact, redact_override
 from lexp.sweep.runner import Sweep
 from lexp.tracking.forwarder import Forwarder
@@ -21,7 +22,7 @@ def invocation() -> str:
     script, python = shutil.which("lexp"), Path(sys.executable)
     if script and Path(script).parent == python.parent:
         return "lexp"
-    return f"{shlex.quote(_short(python))} -m lexp"
+    return f"{shlex.quote(short_path(python))} -m lexp"
 
 
 def next_steps(sweep: Sweep, arguments: Sequence[str], report: Path | None) -> list[str]:
@@ -35,8 +36,8 @@ def next_steps(sweep: Sweep, arguments: Sequence[str], report: Path | None) -> l
             f"  {invocation()} {command}",
         ]
     folders = [outcome.folder.path for outcome in sweep.outcomes]
-    lines.append(f"Results are in {_short(Path(os.path.commonpath(folders)))}")
-    lines += [f"The report is {_short(report)}"] if report else []
+    lines.append(f"Results are in {short_path(Path(os.path.commonpath(folders)))}")
+    lines += [f"The report is {short_path(report)}"] if report else []
     return [*lines, mlflow_advice(sweep.forwarder)]
 
 
@@ -48,7 +49,3 @@ def mlflow_advice(forwarder: Forwarder) -> str:
         )
     where = redact(forwarder.uri) if is_server(forwarder.uri) else f"{invocation()} ui"
     return f"Compare them in MLflow: {where}"
-
-
-def _short(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

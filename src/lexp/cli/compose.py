@@ -28,6 +28,8 @@ from lexp.spec.schema import Request
 CONFIG_NAME = "config"
 # Experiments reach Hydra through its config store, under a name that no file has.
 _LOADED = ".loaded"
+# Where lr=auto starts if the method names no learning rate for the optimizer.
+_FIRST_GUESS = 1e-4
 
 
 @contextmanager
@@ -158,11 +160,13 @@ class Composer:
         for given, other in (("steps", "epochs"), ("epochs", "steps")):
             if given in explicit and other not in explicit and tree[given] is not None:
                 tree[other] = None  # A file's length gives way, whichever key it used.
-        tunes = tree["batch"] == "auto"
-        spec = keys.validate(tree | {"batch": 1} if tunes else tree)
+        tunes, lr_auto = tree["batch"] == "auto", tree["lr"] == "auto"
+        spec = keys.validate(tree | ({"batch": 1} if tunes else {}) | ({"lr": _FIRST_GUESS} if lr_auto else {}))
+        if lr_auto:
+            spec = spec.model_copy(update={"lr": spec.method.rates.get(spec.optimizer.family, _FIRST_GUESS)})
         if spec.objective not in METRICS:
             raise InputError(f"objective={spec.objective} is not a metric.{suggestion(spec.objective, METRICS)}")
-        return Request(spec=spec, overrides=overrides, tunes=tunes)
+        return Request(spec=spec, overrides=overrides, tunes=tunes, lr_auto=lr_auto)
 
     def _check_options(self, settings: list[tuple[str, str]]) -> None:
         for key, text in settings:

@@ -2,7 +2,8 @@
 
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,15 @@ from omegaconf import DictConfig, OmegaConf
 
 from lexp.cli.compose import CONFIG_NAME, Composer
 from lexp.cli.overrides import for_hydra, option_name
+from lexp.results.units import show_duration
 from lexp.spec.errors import InputError
+from lexp.spec.schema import Request
 from lexp.sweep.cluster.slurm import Slurm
 from lexp.sweep.cluster.torchrun import Torchrun
 from lexp.sweep.planning.tuning import Tuner
-from lexp.sweep.runner import Sweep
+from lexp.sweep.runner import BudgetSpentError, Sweep
+from lexp.sweep.search.conduct import Search
+from lexp.sweep.search.settings import check_search, is_search
 
 _BUILT_IN = "hydra._internal.core_plugins."
 _SLURM = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"
@@ -32,7 +37,10 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
     tuner = Tuner(sweep)
 
     def task(config: DictConfig) -> float:
-        (request,) = tuner.settle_all([composer.request(config, HydraConfig.get())])
+        asked = composer.request(config, HydraConfig.get())
+        if is_search([asked]) or (asked.spec.budget and sweep.budget == math.inf):
+            raise InputError("A sweeper plugin makes its own search. Leave out lr=auto, search=race and budget.")
+        (request,) = tuner.settle_all([asked])
         result = sweep.run(request)
         objective = result.metrics[request.spec.objective] if result.status == "ok" else None
         return math.nan if objective is None else objective
@@ -42,7 +50,7 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
     if not choose_site(composer, sweep, master):
         return False
     if master.hydra.sweeper._target_.startswith(_BUILT_IN) and not master.hydra.sweeper.params:
-        _launch_grid(composer, sweep, tuner, task)
+        _launch_listed(composer, sweep, tuner, task)
     elif master.get("sweep") or master.get("cells"):
         raise InputError("An experiment's sweep and cells cannot be combined with hydra.sweeper. Keep one.")
     else:
@@ -89,23 +97,49 @@ def _use_slurm(sweep: Sweep, master: DictConfig) -> None:
     sweep.site = Slurm(sweep.workers, sweep.display, settings, partial(submit, master, context))
 
 
-def _launch_grid(composer: Composer, sweep: Sweep, tuner: Tuner, task: Callable[[DictConfig], float]) -> None:
+def _launch_listed(composer: Composer, sweep: Sweep, tuner: Tuner, task: Callable[[DictConfig], float]) -> None:
     """In place of Hydra's basic sweeper, which knows no list of cells and checks none before the first runs."""
     composer.refuse_intervals()
     jobs = composer.jobs()
-    requests = tuner.settle_all(composer.requests(jobs))
+    requests = composer.requests(jobs)
+    check_search(requests)
+    sweep.budget = requests[0].spec.budget or math.inf
+    try:
+        requests = tuner.settle_all(requests)
+        if is_search(requests):
+            with _multirun(composer.config(jobs[0])):
+                Search(sweep, requests).run()
+        else:
+            _launch_grid(composer, sweep, jobs, requests, task)
+    except BudgetSpentError:
+        sweep.display.warn(f"The budget of {show_duration(sweep.budget)} ran out. The same command continues.")
+
+
+@contextmanager
+def _multirun(master: DictConfig) -> Iterator[Callbacks]:
+    callbacks = Callbacks(master)
+    callbacks.on_multirun_start(config=master, config_name=CONFIG_NAME)
+    yield callbacks
+    callbacks.on_multirun_end(config=master, config_name=CONFIG_NAME)
+
+
+def _launch_grid(
+    composer: Composer,
+    sweep: Sweep,
+    jobs: list[list[str]],
+    requests: list[Request],
+    task: Callable[[DictConfig], float],
+) -> None:
     positions = sweep.plan(requests)
     if not (pending := [jobs[position] for position in positions]):
         return
     master = composer.config(pending[0])
-    callbacks = Callbacks(master)
-    callbacks.on_multirun_start(config=master, config_name=CONFIG_NAME)
-    # The basic launcher takes one job at a time, so cells that run together are done by the time that it asks.
-    if sweep.site.has_queue or any(request.spec.side_by_side > 1 for request in requests):
-        sweep.run_all([requests[position] for position in positions])
-    if not sweep.site.has_queue:
-        context = HydraContext(config_loader=GlobalHydra.instance().config_loader(), callbacks=callbacks)
-        launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=master)
-        for job in launcher.launch(pending, initial_job_idx=0):
-            _ = job.return_value  # Raises what the job raised.
-    callbacks.on_multirun_end(config=master, config_name=CONFIG_NAME)
+    with _multirun(master) as callbacks:
+        # The basic launcher takes one job at a time and cannot be stopped, so such cells are done before it asks.
+        if sweep.site.has_queue or any(request.spec.side_by_side > 1 or request.spec.budget for request in requests):
+            sweep.run_all([requests[position] for position in positions])
+        if not sweep.site.has_queue:
+            context = HydraContext(config_loader=GlobalHydra.instance().config_loader(), callbacks=callbacks)
+            launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=master)
+            for job in launcher.launch(pending, initial_job_idx=0):
+                _ = job.return_value  # Raises what the job raised.

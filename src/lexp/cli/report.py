@@ -5,8 +5,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from lexp.cli.advice import invocation
 from lexp.cli.output import write_output
-from lexp.report.answer import answer, best_within
+from lexp.report.answer import answer, best_within, recommendation
+from lexp.report.commands import Invocation
 from lexp.report.comparison import Comparison
 from lexp.report.entries import load_runs
 from lexp.report.page import render_page
@@ -18,16 +20,17 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="lexp report", description="Write one HTML page that compares results.")
     parser.add_argument("paths", nargs="*", type=Path, default=[Path("multirun")], metavar="PATH")
     parser.add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE")
-    parser.add_argument("--memory-limit", metavar="SIZE", help="also name the best cell within this, such as 12GiB")
+    parser.add_argument("--memory-limit", metavar="SIZE", help="recommend a cell within this, such as 12GiB")
     options = parser.parse_intermixed_args(arguments)
     try:
         limit = TypeAdapter[int | None](Bytes | None).validate_python(options.memory_limit)
     except ValidationError:
         raise InputError(f"--memory-limit {options.memory_limit} should be a size, such as 12GiB.") from None
 
-    comparison = Comparison(load_runs(options.paths))
-    write_output(options.out, render_page(comparison, limit))
+    comparison, started = Comparison(load_runs(options.paths)), Invocation(invocation())
+    write_output(options.out, render_page(comparison, limit, started))
     within = [best_within(comparison, limit)] if limit else []
     warnings = [f"Warning: {warning}" for warning in comparison.warnings]
-    print(*answer(comparison), *within, *warnings, f"Wrote {options.out}", sep="\n")
+    said = [*answer(comparison, started), *within, *warnings, *recommendation(comparison, started, limit)]
+    print(*said, f"Wrote {options.out}", sep="\n")
     return 0

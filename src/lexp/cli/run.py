@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 from rich.console import Console
 
-from lexp.cli.advice import next_steps
+from lexp.cli.advice import invocation, next_steps
 from lexp.cli.compose import Composer, composing
 from lexp.cli.conf_folders import ConfFolders
 from lexp.cli.launch import launch
@@ -43,24 +43,32 @@ def _run(composer: Composer, workers: Workers, arguments: list[str], is_sweep: b
         finally:
             if sweep.outcomes:
                 _conclude(sweep, arguments, is_sweep)
-    statuses = {outcome.result.status for outcome in sweep.outcomes}
-    return 0 if "ok" in statuses and "failed" not in statuses else 1
+    results = [outcome.result for outcome in sweep.outcomes]
+    has_answer = sweep.ran_out_of_time or any(result.status == "ok" and not result.timed_for for result in results)
+    return 0 if has_answer and all(result.status != "failed" for result in results) else 1
 
 
 def _conclude(sweep: Sweep, arguments: list[str], is_sweep: bool) -> None:
     # Imported late, since SciPy would slow every mistake's message.
+    from lexp.report.answer import answer, recommendation
+    from lexp.report.commands import Invocation
     from lexp.report.terminal import print_table
     from lexp.sweep.summary import compare, leave_report
 
     comparison = compare(sweep.outcomes)
     print_table(comparison, Console())
-    report = leave_report(comparison, sweep.forwarder, print) if is_sweep or len(sweep.outcomes) > 1 else None
+    report = None
+    if is_sweep or len(sweep.outcomes) > 1:
+        started = Invocation(invocation(), arguments, _parser().parse_intermixed_args(arguments).config_dir)
+        print("", *answer(comparison, started), "", *recommendation(comparison, started), sep="\n")
+        report = leave_report(comparison, sweep.forwarder, print, started)
     print("", *next_steps(sweep, arguments, report), sep="\n")
 
 
 def _print_configs(composer: Composer) -> None:
     requests = composer.requests(composer.jobs())
-    specs = [redact_settings(each.spec.model_dump() | ({"batch": "auto"} if each.tunes else {})) for each in requests]
+    autos = [{key: "auto" for key, is_on in (("batch", r.tunes), ("lr", r.lr_auto)) if is_on} for r in requests]
+    specs = [redact_settings(each.spec.model_dump() | auto) for each, auto in zip(requests, autos, strict=True)]
     print(yaml.safe_dump_all(specs, sort_keys=False, allow_unicode=True), end="")
 
 

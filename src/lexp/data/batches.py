@@ -37,8 +37,8 @@ class Steps:
         self._split, self._spec, self._replica = split, spec, replica
         self.steps_done = steps_done
         self.per_epoch = math.ceil(len(split) / spec.global_batch)
-        self._planned = spec.steps or math.ceil(round((spec.epochs or 1) * self.per_epoch, 9))
-        self.total = _MOST_STEPS_IN_A_TRIAL if spec.trial else self._planned
+        self.planned = spec.steps or math.ceil(round((spec.epochs or 1) * self.per_epoch, 9))
+        self.total = _MOST_STEPS_IN_A_TRIAL if spec.trial else self.planned
 
     def __len__(self) -> int:
         return self.per_epoch
@@ -94,8 +94,8 @@ class Steps:
     def _micro_batches(self) -> Iterator[NDArray[np.intp]]:
         """All the run's, many at a time, with a row for each."""
         size = self._spec.global_batch
-        for epoch in range(1 if self.has_fixed_shapes else math.ceil(self._planned / self.per_epoch)):
-            order = self._order(epoch)[: (self._planned - epoch * self.per_epoch) * size]
+        for epoch in range(1 if self.has_fixed_shapes else math.ceil(self.planned / self.per_epoch)):
+            order = self._order(epoch)[: (self.planned - epoch * self.per_epoch) * size]
             whole, short = np.split(order, [len(order) // size * size])
             for steps in (whole.reshape(-1, size), short[None]):
                 if steps.size:

@@ -1,53 +1,160 @@
-"""The comparison's answer, in a sentence or two."""
+"""The comparison's answer and its recommendation, in sentences. A line that opens with spaces is a command."""
 
 from collections.abc import Sequence
 
+from lexp.report.commands import PLAIN_LEXP, Invocation, training_command, tuning_command
 from lexp.report.comparison import Comparison
 from lexp.report.entries import Entry
 from lexp.report.measures import MEASURES
 from lexp.report.ranking import ranked
+from lexp.report.rates import some_of
+from lexp.report.recommendation import (
+    LIMITED,
+    MEMORY,
+    SPEED,
+    Choice,
+    Recommendation,
+    choices,
+    leader_so_far,
+    limit_of,
+    recommend,
+    trade_offs,
+)
+from lexp.report.verdicts import show_evidence, show_margin
+from lexp.results.labels import short_path
 from lexp.results.units import show_bytes
 
-LIMITED = "memory_reserved_max_bytes"
-"""What `memory_limit` caps."""
+INDENT = "  "
 
-_TIES_NAMED = 3
+_NAMED = 3
+_UNTUNED = ", but at untuned learning rates, which can reverse a ranking"
 
 
-def answer(comparison: Comparison) -> list[str]:
-    if not any(entry.ok for entry in comparison.entries):
+def answer(comparison: Comparison, invocation: Invocation = PLAIN_LEXP) -> list[str]:
+    """Which row is best, how sure that is, and which rows are cheapest."""
+    if not comparison.unsettled and not any(entry.ok for entry in comparison.entries):
         return ["No cell finished. The table says why."]
-    sentences = []
-    if comparison.ranking:
-        best, *tied = comparison.leaders
-        sentences.append(f"Best quality: {best.label}, with {quality_of(comparison, best)}{_ties(tied)}.")
-    for title, metric, unit in (("Fastest", "tokens_per_sec", " tokens/s"), ("Smallest", "memory_peak_bytes", "")):
-        if order := ranked(comparison.rivals, metric):
-            clear = comparison.best[metric]
-            doubt = _ties(clear[1:]) if clear or len(order) == 1 else ", though not beyond the noise"
-            sentences.append(
-                f"{title}: {order[0].label}, at {MEASURES[metric].show(order[0].value(metric))}{unit}{doubt}."
-            )
-    return sentences or ["None of these results is ranked. The table has their figures."]
+    lines = _on_quality(comparison)
+    if comparison.unsettled:
+        names = "; ".join(setting.label for setting in comparison.unsettled)
+        lines.append(f"The search is unfinished, and repeating its command continues it. Unsettled: {names}.")
+    elif comparison.untuned and comparison.ranking:
+        runs = [run for entry in comparison.entries for run in entry.runs if not run.result.source]
+        lines += ["To compare them at tuned learning rates:", INDENT + tuning_command(runs, invocation)]
+    return lines + _on_costs(comparison) or ["None of these results is ranked. The table has their figures."]
+
+
+def recommendation(comparison: Comparison, invocation: Invocation = PLAIN_LEXP, limit: int | None = None) -> list[str]:
+    """The one setting to use, why, its folder and its command; or why there is none."""
+    limit = limit or limit_of(comparison)
+    title = "Recommended" + " so far" * bool(comparison.unsettled) + (f" within {show_bytes(limit)}" if limit else "")
+    if found := recommend(comparison, limit):
+        choice, why = found.choice, _why(comparison, found)
+    elif not comparison.ranking and (leader := leader_so_far(comparison, limit)):
+        choice, why = Choice(leader[0], leader[0]), f"It leads at step {leader[1].step}, and that may change."
+    else:
+        return [f"No recommendation: {_why_none(comparison, limit)}."]
+    run, folder = choice.trained.runs[0], short_path(choice.trained.runs[0].folder.path)
+    lines = [f"{title}: {choice.label}. {why}"]
+    if choice.row is choice.trained:
+        lines.append(f"Its folder is {folder}")
+    else:
+        lines.append(f"It was only timed, and learns what {choice.trained.label} did, whose folder is {folder}")
+    if run.result.source:
+        return lines
+    siblings = [each for entry in comparison.entries for each in entry.runs]
+    if command := training_command(choice.row.runs[0], run, siblings, invocation):
+        return [*lines, "To train it alone:", INDENT + command]
+    return [*lines, "To train it alone, keep only its entry in the experiment's cells."]
 
 
 def best_within(comparison: Comparison, limit: int) -> str:
-    fitting = (entry for entry in comparison.ranking if entry.has(LIMITED) and entry.value(LIMITED) <= limit)
-    if (best := next(fitting, None)) is None:
+    if (best := next((choice for choice in choices(comparison) if choice.fits(limit)), None)) is None:
         return f"No ranked cell fits within {show_bytes(limit)}."
     return f"Best within {show_bytes(limit)}: {describe_fit(comparison, best)}"
 
 
-def describe_fit(comparison: Comparison, entry: Entry) -> str:
-    return f"{entry.label}, with {quality_of(comparison, entry)} in {show_bytes(entry.value(LIMITED))}."
+def describe_fit(comparison: Comparison, choice: Choice) -> str:
+    return f"{choice.label}, with {_quality(comparison, choice.trained)} in {show_bytes(choice.row.value(LIMITED))}."
 
 
-def quality_of(comparison: Comparison, entry: Entry) -> str:
+def _on_quality(comparison: Comparison) -> list[str]:
+    so_far, untuned = " so far" * bool(comparison.unsettled), _UNTUNED * bool(comparison.untuned)
+    if not comparison.ranking:
+        if (leader := leader_so_far(comparison)) is None:
+            return []
+        entry, pause = leader
+        at = f"a held-out loss of {pause.eval_loss:.4f} at step {pause.step} of {pause.steps}"
+        return [f"Nothing has finished yet, and the leader so far is {entry.label}, with {at}{untuned}."]
+    best, *others = comparison.leaders
+    tied = [entry for entry in others if comparison.verdicts[entry] == "tied"]
+    ties = _ties(tied, f" within {show_margin(comparison.quality)}")
+    lines = [f"Best quality{so_far}: {best.label}, with {_quality(comparison, best)}{ties}{untuned}."]
+    if unclear := [entry for entry in others if comparison.verdicts[entry] == "inconclusive"]:
+        lines.append(f"There is too little evidence to tell it from {some_of([entry.label for entry in unclear])}.")
+        if more := comparison.tests.more_evidence(unclear[0]):
+            which = "it" if len(unclear) == 1 else "the first"
+            lines[-1] += f" About {show_evidence(more, comparison.quality)} would settle {which}."
+    return lines
+
+
+def _on_costs(comparison: Comparison) -> list[str]:
+    lines = []
+    for title, metric in (("Fastest", SPEED), ("Smallest", MEMORY)):
+        if order := ranked(comparison.rivals, metric):
+            clear = comparison.best[metric]
+            doubt = _ties(clear[1:]) if clear or len(order) == 1 else ", though not beyond the noise"
+            lines.append(f"{title}: {order[0].label}, at {_cost(order[0], metric)}{doubt}.")
+    for title, metric in (("Faster", SPEED), ("Smaller", MEMORY)):
+        if found := trade_offs(comparison, metric):
+            each = [f"{c.label}, at {_cost(c.row, metric)} with {_quality(comparison, c.trained)}" for c in found]
+            lines.append(f"{title} than every better setting: {'; '.join(each)}.")
+    return lines
+
+
+def _why(comparison: Comparison, found: Recommendation) -> str:
+    choice, best, equals = found
+    quality = _quality(comparison, choice.trained)
+    among = "" if best.trained is comparison.ranking[0] else " of those that fit"
+    if len(comparison.ranking) == 1:
+        why = f"It is the only setting that finished and can be ranked, with {quality}"
+    elif choice.trained in comparison.lost_seeds:
+        why = f"Every setting{among and ' that fits'} had seeds diverge, and it did least badly, with {quality}"
+    elif choice.trained is best.trained:
+        steady = " that finished every seed" * bool(comparison.lost_seeds)
+        why = f"It has the best quality{f' of those{steady}' if steady and not among else among}, {quality}"
+    else:
+        why = f"Its quality is within {show_margin(comparison.quality)} of the best{among}, with {quality}"
+    costs = " in ".join(_cost(choice.row, metric) for metric in (SPEED, MEMORY) if choice.row.has(metric))
+    if len(equals) > 1 and costs:
+        why += f", and of {len(equals)} equally good rows it is the cheapest, at {costs}"
+    if any(comparison.verdicts.get(entry) == "inconclusive" for entry in comparison.ranking[1:]) and not among:
+        why += ". Its lead over the inconclusive rows may be noise"
+    return why + (". The learning rates are untuned." if comparison.untuned else ".")
+
+
+def _why_none(comparison: Comparison, limit: int | None) -> str:
+    finished = [entry for entry in comparison.entries if entry.ok and not entry.is_timed]
+    if comparison.ranking and limit:
+        return f"no ranked cell fits within {show_bytes(limit)}"
+    if comparison.why_unranked or not finished:
+        return comparison.why_unranked or "no cell finished training"
+    if any("global_batch_asked" in entry.first.environment for entry in finished):
+        return "global_batch had to be raised in the cells that finished, so their losses are not comparable"
+    return "no cell has the held-out loss or accuracy of a whole run"
+
+
+def _quality(comparison: Comparison, entry: Entry) -> str:
     shown = MEASURES[comparison.quality].show(entry.value(comparison.quality))
-    return f"an accuracy of {shown}" if comparison.quality == "accuracy" else f"a held-out loss of {shown}"
+    said = f"an accuracy of {shown}" if comparison.quality == "accuracy" else f"a held-out loss of {shown}"
+    return said + " on the seeds that did not diverge" * (entry in comparison.lost_seeds)
 
 
-def _ties(tied: Sequence[Entry]) -> str:
-    if len(tied) > _TIES_NAMED:
-        return f" (tied with {len(tied)} others)"
-    return f" (tied with {'; '.join(entry.label for entry in tied)})" if tied else ""
+def _cost(entry: Entry, metric: str) -> str:
+    return MEASURES[metric].show(entry.value(metric)) + " tokens/s" * (metric == SPEED)
+
+
+def _ties(tied: Sequence[Entry], how: str = "") -> str:
+    if len(tied) > _NAMED:
+        return f" (tied{how} with {len(tied)} others)"
+    return f" (tied{how} with {'; '.join(entry.label for entry in tied)})" if tied else ""

@@ -14,10 +14,14 @@ from lexp.results import lines
 from lexp.results.finding import finished_cells
 from lexp.results.folder import CellFolder
 from lexp.results.labels import distinguishing, label, typed_settings
-from lexp.results.record import Result
+from lexp.results.record import Pause, Result
+from lexp.results.searched import stop_of
 from lexp.spec.digest import digest
 from lexp.spec.errors import InputError
 from lexp.spec.flat import flat_settings
+from lexp.spec.identity import SAME_RESULT
+
+RATE_KEYS = ("lr", "lr_scale")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +37,35 @@ class Run:
     def steps(self) -> list[lines.Line]:
         return lines.read(self.folder.steps_file)
 
-    def alike(self, *apart_from: str) -> str:
-        """Equal for runs that differ in no more than these settings."""
-        conditions = {key: value for key, value in self.result.environment.items() if key != "versions"}
-        return digest([{k: v for k, v in self.settings.items() if k not in apart_from}, conditions])
+    @cached_property
+    def typed(self) -> dict[str, str]:
+        """Its overrides, by key."""
+        return dict(override.partition("=")[::2] for override in self.result.overrides)
+
+    @cached_property
+    def conditions(self) -> dict[str, Any]:
+        """What it ran on and was scored on. A cell that ended early recorded only some of these."""
+        return {key: value for key, value in self.result.environment.items() if key != "versions"}
+
+    @cached_property
+    def setting_key(self) -> str:
+        """Equal for runs whose settings differ only in the seed and the learning rate."""
+        return digest({key: value for key, value in self.settings.items() if key not in ("seed", *RATE_KEYS)})
+
+    @cached_property
+    def recipe_key(self) -> str:
+        """Equal for runs that would learn the same, given the same seed and learning rate."""
+        apart = {"seed", *RATE_KEYS, *SAME_RESULT}
+        return digest({key: value for key, value in self.settings.items() if key.partition(".")[0] not in apart})
+
+    @cached_property
+    def row_key(self) -> str:
+        """Equal for runs that differ only in the seed."""
+        return digest([self.setting_key, [self.settings.get(key) for key in RATE_KEYS], self.conditions])
+
+    @property
+    def seed(self) -> int:
+        return int(self.settings.get("seed", 0))
 
 
 @dataclass(eq=False)
@@ -52,6 +81,32 @@ class Entry:
     @property
     def ok(self) -> bool:
         return self.first.status == "ok"
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether a search only timed it, and trained another row in its place."""
+        return self.first.timed_for is not None
+
+    @property
+    def stop(self) -> Pause | None:
+        return stop_of(self.first)
+
+    @property
+    def rate(self) -> float | None:
+        """The learning rate that it trained at, with `lr_scale` applied."""
+        return None if self.is_timed else self.runs[0].settings.get("lr")
+
+    @property
+    def training_key(self) -> str:
+        """Equal for rows that differ only in what changes speed and memory."""
+        return f"{self.runs[0].recipe_key} {self.rate}"
+
+    @property
+    def status(self) -> str:
+        """Its status as a table shows it."""
+        if self.stop:
+            return f"{'paused' if self.first.undecided else 'pruned'} at {self.stop.step}/{self.stop.steps}"
+        return "only timed" if self.ok and self.is_timed else self.first.status
 
     @property
     def method(self) -> str:
@@ -72,13 +127,17 @@ class Entry:
         for metric, split in (("accuracy", None), ("eval_accuracy", "validation")):
             if metric in found and (marks := self.marks(split)) is not None:
                 found[metric] = statistics.accuracy(marks)
+        for metric in ("tokens_per_sec", "memory_peak_bytes"):
+            if self.stop and (cost := getattr(self.stop, metric)):
+                found.setdefault(metric, Estimate(float(cost)))
         return found
 
     def value(self, metric: str) -> float:
         return self.estimates[metric].value
 
     def has(self, metric: str) -> bool:
-        return self.ok and metric in self.estimates
+        """Whether it may be ranked by this metric. A pruned row has its costs, though no quality."""
+        return self.first.status in ("ok", "pruned") and metric in self.estimates
 
     def marks(self, split: str | None = None) -> Scores | None:
         """Each seed's score on each question; by default of the split that `accuracy` reports."""
@@ -109,17 +168,23 @@ def load_runs(paths: Sequence[Path]) -> list[Run]:
 def collapse_seeds(runs: Iterable[Run]) -> list[Entry]:
     groups: dict[object, list[Run]] = {}
     for run in runs:
-        key, repeat = run.alike("seed") if run.result.status == "ok" and not run.result.source else run, 0
+        key, repeat = run.row_key if run.result.status == "ok" and not run.result.source else run, 0
         # The same seed run twice is no new sample.
         while any(other.settings["seed"] == run.settings["seed"] for other in groups.get((key, repeat), [])):
             repeat += 1
         groups.setdefault((key, repeat), []).append(run)
     entries = [Entry(group) for group in groups.values()]
     several_seeds = any(len(entry.runs) > 1 for entry in entries)
+    first_seed = min((run.seed for entry in entries for run in entry.runs if not run.result.source), default=0)
+
+    def described(entry: Entry) -> dict[str, str]:
+        is_tuning = entry.first.status == "pruned" and entry.runs[0].seed == first_seed
+        return _described(entry, with_seed=not (several_seeds and (entry.ok or is_tuning)))
+
     sources = dict.fromkeys(entry.first.source for entry in entries)
     for source in sources:
         own = [entry for entry in entries if entry.first.source == source]
-        for entry, settings in zip(own, _told_apart(own, [_described(e, several_seeds) for e in own]), strict=True):
+        for entry, settings in zip(own, _told_apart(own, list(map(described, own))), strict=True):
             entry.settings = ({"source": source or "lexp"} if len(sources) > 1 else {}) | settings
     keys = dict.fromkeys(key for entry in entries for key in entry.settings)
     for entry in entries:
@@ -127,10 +192,12 @@ def collapse_seeds(runs: Iterable[Run]) -> list[Entry]:
     return entries
 
 
-def _described(entry: Entry, several_seeds: bool) -> dict[str, str]:
+def _described(entry: Entry, with_seed: bool) -> dict[str, str]:
     typed = typed_settings(entry.first.overrides, entry.first.spec.get("label"))
-    if several_seeds and entry.ok:
+    if not with_seed:
         typed.pop("seed", None)
+    if entry.first.lr_auto and entry.rate:  # A label does not stand for a learning rate that a search chose.
+        typed.setdefault("lr", f"{entry.rate:g}")
     return {key: value for key, value in typed.items() if key not in ("name", "output_dir", "rerun")}
 
 
@@ -139,7 +206,8 @@ def _told_apart(entries: list[Entry], described: list[dict[str, str]]) -> list[d
     if "label" not in keys:
         for entry, settings in zip(entries, described, strict=True):
             in_use = entry.runs[0].settings
-            settings |= {key: str(in_use[key]) for key in keys.keys() - settings.keys() - {"seed"} if key in in_use}
+            left_out = {"seed", *settings, *(RATE_KEYS if entry.is_timed else ())}
+            settings |= {key: str(in_use[key]) for key in keys.keys() - left_out if key in in_use}
     namesakes: dict[str, list[int]] = {}
     for position, settings in enumerate(described):
         namesakes.setdefault(digest(settings), []).append(position)

@@ -7,17 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from lexp.report.comparison import Comparison
-from lexp.report.grid import grid_of
+from lexp.report.grid import RATES_CAPTION, grid_of, rate_rows, searched
 from lexp.report.measures import is_foreign
 from lexp.report.scaling import SCALING
 from lexp.results.metrics import METRICS
+from lexp.results.searched import SEARCH_COLUMNS, search_columns
 
+_EVIDENCE = ("lr_untuned", "diverged_seeds", "more_examples", "more_seeds")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _MARKDOWN = re.compile(r"[\\`*|<>&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])")
 
 
 def as_csv(comparison: Comparison) -> str:
-    """A line for each row of the table, with every setting, every metric unrounded, and the ends of intervals."""
+    """A line for each row, at every learning rate, with all settings, unrounded metrics and the ends of intervals."""
     rows: list[dict[str, Any]] = [{"label": row.label} for row in comparison.untrained]
     for entry in comparison.entries:
         seeds = " ".join(str(run.settings.get("seed", "")) for run in entry.runs)
@@ -33,6 +35,9 @@ def as_csv(comparison: Comparison) -> str:
     for row, entry in zip(rows[len(comparison.untrained) :], comparison.entries, strict=True):
         if gap := comparison.gaps.get(entry):
             row |= {"gap_to_best": gap.value, "gap_to_best_low": gap.low, "gap_to_best_high": gap.high}
+        more, lost = comparison.tests.more_evidence(entry), len(comparison.lost_seeds.get(entry, ()))
+        evidence = comparison.setting_of[entry] in comparison.untuned, lost, *(more or (None, None))
+        row |= search_columns(entry.first) | dict(zip(_EVIDENCE, evidence, strict=True))
         notes = [note for run in entry.runs for note in run.result.notes] + comparison.warnings
         row |= {"error": entry.first.error, "notes": " ".join(dict.fromkeys(notes))}
 
@@ -40,6 +45,7 @@ def as_csv(comparison: Comparison) -> str:
     figures = [f"{name}{end}" for name in (*METRICS, SCALING, "gap_to_best") for end in ("", "_low", "_high")]
     foreign = dict.fromkeys(metric for estimates in measured for metric in estimates if is_foreign(metric))
     columns = [*leading, *(name for name in figures if name in present or name in METRICS), *foreign, "error", "notes"]
+    columns += [*_EVIDENCE, *SEARCH_COLUMNS]
     text = io.StringIO()
     csv.writer(text).writerows([list(map(_inert, columns)), *([_inert(row.get(c)) for c in columns] for row in rows)])
     return text.getvalue()
@@ -61,7 +67,11 @@ def as_markdown(comparison: Comparison) -> str:
     rule = "|" + "---|" * len(grid.word_headings) + "---:|" * len(grid.figure_headings)
     table = [line(grid.word_headings + grid.figure_headings), rule, *(line(r.words + r.figures) for r in grid.rows)]
     remarks = [*grid.legend, *grid.footnotes, *(f"Warning: {warning}" for warning in comparison.warnings)]
-    return "\n\n".join(["\n".join(table), *map(_escaped, remarks)]) + "\n"
+    parts = ["\n".join(table), *map(_escaped, remarks)]
+    if rates := rate_rows(searched(comparison)):
+        head = [line(["setting", *[""] * (len(rates[0]) - 1)]), "|---|---|" + "---:|" * (len(rates[0]) - 2)]
+        parts += [_escaped(RATES_CAPTION), "\n".join([*head, *map(line, rates)])]
+    return "\n\n".join(parts) + "\n"
 
 
 def _escaped(text: str) -> str:

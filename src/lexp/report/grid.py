@@ -4,9 +4,15 @@ from typing import NamedTuple
 
 from lexp.report.comparison import Comparison
 from lexp.report.entries import Entry
-from lexp.report.measures import measure_of, show
+from lexp.report.legend import BEST, legend_of
+from lexp.report.measures import measure_of, show, show_rate
+from lexp.report.rates import RatePoint, Setting
 
-BEST = "*"
+RATES_CAPTION = (
+    f"Held-out loss at each learning rate, on the seeds that the rates share. {BEST} is the chosen rate, and @ gives "
+    "the step at which a cell was stopped, with its loss there."
+)
+_SEARCH_ENDINGS = ("ok", "pruned", "diverged")
 
 
 class GridRow(NamedTuple):
@@ -24,28 +30,78 @@ class Grid(NamedTuple):
     footnotes: list[str]
 
 
-def grid_of(comparison: Comparison) -> Grid:
-    keys, metrics = list(comparison.entries[0].settings), comparison.metrics
-    extras = [*["seeds"] * comparison.has_seeds, "status", *["verdict"] * bool(comparison.verdicts)]
-    rows = []
-    for untrained in comparison.untrained:
-        words = [untrained.label, *[""] * (len(keys) + len(extras) - 1)]
-        rows.append(GridRow(None, words, [show(metric, untrained.estimates.get(metric)) for metric in metrics]))
-
+def grid_of(comparison: Comparison, every_rate: bool = False) -> Grid:
+    """The main table. A searched setting has one row unless `every_rate`, and `rate_rows` has the rest."""
+    shown = {entry: entry.notes for entry in comparison.entries} if every_rate else _folded(comparison)
     numbers: dict[str, int] = {}
-    for entry in comparison.entries:
-        marks = ",".join(str(numbers.setdefault(note, len(numbers) + 1)) for note in entry.notes)
-        about = {
-            "seeds": str(len(entry.runs)),
-            "status": entry.first.status + (f" [{marks}]" if marks else ""),
-            "verdict": comparison.verdicts.get(entry, ""),
-        }
-        words = [*(entry.settings[key] or "-" for key in keys), *(about[extra] for extra in extras)]
-        figures = [BEST * (entry in comparison.best.get(m, ())) + show(m, entry.estimates.get(m)) for m in metrics]
-        rows.append(GridRow(entry, words, figures))
+    described = []
+    for entry, notes in shown.items():
+        marks = ",".join(str(numbers.setdefault(note, len(numbers) + 1)) for note in notes)
+        described.append(_words(comparison, entry, f" [{marks}]" if marks else ""))
+    headings = [heading for heading in described[0] if any(words[heading] for words in described)]
+    blank = {heading: "" if heading in ("verdict", "to settle") else "-" for heading in headings}
 
-    legend = comparison.explanations()
-    if any(comparison.best.values()):
-        legend.insert(0, f"{BEST} best, or tied for best, beyond the noise. Losses are held-out.")
+    metrics, rows = comparison.metrics, []
+    for untrained in comparison.untrained:
+        figures = [show(metric, untrained.estimates.get(metric)) for metric in metrics]
+        rows.append(GridRow(None, [untrained.label, *[""] * (len(headings) - 1)], figures))
+    for entry, words in zip(shown, described, strict=True):
+        figures = [BEST * (entry in comparison.best.get(m, ())) + show(m, entry.estimates.get(m)) for m in metrics]
+        rows.append(GridRow(entry, [words[heading] or blank[heading] for heading in headings], figures))
     footnotes = [f"[{number}] {note}" for note, number in numbers.items()]
-    return Grid([*keys, *extras], [measure_of(metric).title for metric in metrics], rows, legend, footnotes)
+    return Grid(headings, [measure_of(metric).title for metric in metrics], rows, legend_of(comparison), footnotes)
+
+
+def rate_rows(settings: list[Setting]) -> list[list[str]]:
+    """Two rows of equal length for each setting: its learning rates, and the loss at each."""
+    width, rows = max((len(setting.points) for setting in settings), default=0), []
+    for setting in settings:
+        padding = [""] * (width - len(setting.points))
+        rows.append([setting.label, "lr", *(show_rate(point.rate) for point in setting.points), *padding])
+        rows.append(["", "loss", *(show_point(setting, point) for point in setting.points), *padding])
+    return rows
+
+
+def searched(comparison: Comparison) -> list[Setting]:
+    return [setting for setting in comparison.settings if setting.is_searched and setting.points]
+
+
+def show_point(setting: Setting, point: RatePoint) -> str:
+    if point.loss is None:
+        return point.entry.status
+    text = f"{BEST * (point.entry is setting.chosen)}{point.loss:.4f}"
+    if stop := point.entry.stop:
+        text += f" @{stop.step}" + " paused" * point.entry.first.undecided
+    return text + f", {point.diverged} diverged" * bool(point.diverged)
+
+
+def _folded(comparison: Comparison) -> dict[Entry, list[str]]:
+    """The rows to show, with their notes. A hidden cell that broke leaves its reason with the row that is shown."""
+    shown = {}
+    for entry in comparison.entries:
+        setting = comparison.setting_of[entry]
+        if not setting.is_searched:
+            shown[entry] = entry.notes
+        elif entry is setting.entries[0]:
+            usual = (*_SEARCH_ENDINGS, setting.shown.first.status)
+            broken = {other.first.status: other for other in setting.entries if other.first.status not in usual}
+            reasons = [f"{other.label}: {other.status}. {' '.join(other.notes[:1])}" for other in broken.values()]
+            shown[setting.shown] = setting.shown.notes + reasons
+    return shown
+
+
+def _words(comparison: Comparison, entry: Entry, marks: str) -> dict[str, str]:
+    """The row's text under each heading. A column that stays empty is left out."""
+    words = dict(entry.settings)
+    words.pop("lr", None)  # As typed, it lacks `lr_scale`.
+    is_untuned = comparison.setting_of[entry] in comparison.untuned
+    words["lr"] = show_rate(entry.rate) + " untuned" * is_untuned if entry.rate else ""
+    seeds, lost = len(entry.runs), len(comparison.lost_seeds.get(entry, ()))
+    more = comparison.tests.more_evidence(entry)
+    units = "questions" if comparison.quality == "accuracy" else "examples", "seeds"
+    return words | {
+        "seeds": (f"{seeds} of {seeds + lost}" if lost else str(seeds)) * (comparison.has_seeds and not entry.is_timed),
+        "status": entry.status + marks,
+        "verdict": comparison.verdicts.get(entry, ""),
+        "to settle": " ".join(f"+{count:,} {what}" for count, what in zip(more or (), units, strict=False) if count),
+    }

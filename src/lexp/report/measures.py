@@ -61,6 +61,10 @@ ONLY_IF_MEASURED = (
 _WITH_MARGIN = ("eval_loss", "forgetting", "tokens_per_sec")
 
 
+def show_rate(rate: float | None) -> str:
+    return "-" if rate is None else f"{rate:g}"
+
+
 def is_foreign(metric: str) -> bool:
     """Whether it has another tool's definition, as `peft/train_time` has."""
     return "/" in metric

@@ -81,7 +81,7 @@ function buildHeadings() {
 
 function drawTable(rows) {
   const lines = rows.map((row) => {
-    const aside = row.untrained || row.verdict === "other rate";
+    const aside = row.untrained || row.verdict === "other rate" || row.stop;
     const line = element("tr", "", aside ? "aside" : row.ok ? "" : "failed");
     data.columns.words.forEach((title, n) => {
       const own = { status: row.status, verdict: row.gap && `${row.verdict} (${row.gap})` }[title];
@@ -179,6 +179,59 @@ function drawPareto(shown) {
       label: { text: plain(row.label), textposition: "start", font: { size: 11, color: "#5d6878" } },
     })),
   });
+}
+
+const colourOf = (setting) => COLOURS[setting % COLOURS.length];
+
+function drawRates(shown) {
+  const numbers = [...new Set(shown.map((row) => row.setting).filter((n) => n != null))].slice(0, MOST_LABELS);
+  const settings = numbers.map((n) => ({ ...data.rates.settings[n], color: colourOf(n), group: String(n) }));
+  const traces = settings.flatMap(({ label, points, color, group }) => {
+    const trace = (some, own) => ({
+      x: some.map((point) => point.rate), y: some.map((point) => point.loss), name: plain(label), legendgroup: group,
+      hovertext: some.map((point) => [plain(label), `lr ${point.text[0]}: ${point.text[1]}`, point.status].join("<br>")),
+      hoverinfo: "text", mode: "markers", line: { color, width: 1.5 }, ...own,
+    });
+    const finished = points.filter((point) => point.finished);
+    const stopped = points.filter((point) => !point.finished && point.loss != null);
+    const broken = points.filter((point) => point.loss == null);
+    const marker = { color, symbol: finished.map((p) => (p.chosen ? "star" : "circle")), size: finished.map((p) => (p.chosen ? 15 : 8)) };
+    return [
+      trace(finished, { mode: "lines+markers", marker }),
+      trace(stopped, { marker: { color, symbol: "circle-open", size: 9 } }),
+      trace(broken, { y: broken.map(() => 1), yaxis: "y2", cliponaxis: false, marker: { color, symbol: "x", size: 9 } }),
+    ].filter(({ x }) => x.length).map((found, n) => ({ ...found, showlegend: n === 0 }));
+  });
+  plot("rates", traces, {
+    height: PARETO_HEIGHT,
+    showlegend: true,
+    xaxis: { title: { text: "learning rate" }, type: "log", exponentformat: "e" },
+    yaxis: { title: { text: "held-out loss" }, type: "log", automargin: true, domain: [0, 0.95] },
+    yaxis2: { domain: [0.95, 1], range: [0, 1], visible: false, fixedrange: true },
+  });
+  const lines = settings.flatMap(({ label, points }) => ["lr", "loss"].map((title, n) => {
+    const line = element("tr", "", n ? "" : "aside");
+    const figures = points.map((point) => element("td", point.text[n], n && point.chosen ? "figure best" : "figure"));
+    line.append(element("td", n ? "" : label), element("td", title), ...figures);
+    return line;
+  }));
+  byId("rate-table").tBodies[0].replaceChildren(...lines);
+  if (!byId("race").hidden) drawRace(shown.filter((row) => numbers.includes(row.setting)));
+}
+
+function drawRace(rows) {
+  const stopped = rows.filter((row) => row.stop);
+  const traces = rows.map((row) => ({
+    x: row.curves["eval/loss"][0], y: row.curves["eval/loss"][1], hovertext: plain(row.label), hoverinfo: "text+x+y",
+    mode: "lines", line: { color: colourOf(row.setting), width: row.place == null ? 1 : 2.5 },
+  }));
+  traces.push({
+    x: stopped.map((row) => row.stop[0]), y: stopped.map((row) => row.stop[1]), mode: "markers", hoverinfo: "text",
+    hovertext: stopped.map((row) => `${plain(row.label)}<br>${row.status}`),
+    marker: { symbol: "x", size: 8, color: stopped.map((row) => colourOf(row.setting)) },
+  });
+  const yaxis = { title: { text: "held-out loss" }, type: "log", automargin: true };
+  plot("race", traces, { height: PARETO_HEIGHT, showlegend: false, xaxis: { title: { text: "step" }, zeroline: false }, yaxis });
 }
 
 function drawSplit(shown) {
@@ -281,6 +334,7 @@ function draw() {
   const rows = shownRows();
   drawTable(rows);
   if (!byId("tradeoff").hidden) drawPareto(rows);
+  if (!byId("search").hidden) drawRates(rows);
   if (!byId("memory").hidden) drawSplit(rows);
   if (!byId("grid").hidden) drawHeatMap(rows);
   drawCurves(rows);
@@ -295,6 +349,9 @@ function start() {
   const metrics = Object.entries(data.measures).map(([name, { title }]) => [name, title]);
   const axes = settingKeys.filter((key) => key !== "seed").map((key) => [key, key]);
   byId("tradeoff").hidden = !metrics.length;
+  byId("search").hidden = !data.rates.settings.length;
+  byId("race").hidden = byId("race-caption").hidden = !data.rows.some((row) => row.stop);
+  byId("rate-caption").textContent = data.rates.caption;
   byId("memory").hidden = !data.rows.some(hasSplit);
   byId("grid").hidden = !metrics.length || axes.length < 2;
   offer("x", metrics, data.axes.x);

@@ -10,12 +10,15 @@ from importlib.resources import files
 from statistics import fmean
 from typing import Any
 
-from lexp.report.answer import LIMITED, answer, best_within, describe_fit
+from lexp.report.answer import INDENT, answer, best_within, describe_fit, recommendation
+from lexp.report.commands import PLAIN_LEXP, Invocation
 from lexp.report.comparison import Comparison
 from lexp.report.entries import Entry
 from lexp.report.export import as_csv
-from lexp.report.grid import GridRow, grid_of
-from lexp.report.measures import MEASURES, is_foreign, measure_of, show
+from lexp.report.grid import RATES_CAPTION, GridRow, grid_of, show_point
+from lexp.report.measures import MEASURES, is_foreign, measure_of, show, show_rate
+from lexp.report.rates import Setting
+from lexp.report.recommendation import LIMITED, choices, limit_of
 from lexp.report.statistics import Estimate
 from lexp.results import lines
 from lexp.results.metrics import EVAL_ACCURACY_SERIES, EVAL_LOSS_SERIES
@@ -25,14 +28,14 @@ _MOST_POINTS, _MOST_POINTS_IN_ALL = 200, 40_000
 _STEP_CURVES = {"loss": 1.0, "tokens_per_sec": 1.0, "memory_reserved_bytes": 2.0**-20}
 
 
-def render_page(comparison: Comparison, memory_limit: int | None = None) -> str:
-    limits = {entry.first.spec.get("memory_limit") for entry in comparison.entries}
-    memory_limit = memory_limit or (limits.pop() if len(limits) == 1 else None)
+def render_page(comparison: Comparison, memory_limit: int | None = None, invocation: Invocation = PLAIN_LEXP) -> str:
+    memory_limit = memory_limit or limit_of(comparison)
     names = dict.fromkeys(entry.first.spec["name"] for entry in comparison.entries)
     assets = files("lexp.report")
     parts = {
         "title": html.escape(", ".join(names)),
-        "answer": "".join(f"<p>{html.escape(sentence)}</p>" for sentence in answer(comparison)),
+        "answer": _paragraphs(answer(comparison, invocation)),
+        "recommendation": _paragraphs(recommendation(comparison, invocation, memory_limit)),
         "within": html.escape(best_within(comparison, memory_limit) if memory_limit else ""),
         "style": (assets / "page.css").read_text(encoding="utf-8"),
         "script": (assets / "page.js").read_text(encoding="utf-8"),
@@ -43,10 +46,18 @@ def render_page(comparison: Comparison, memory_limit: int | None = None) -> str:
     return re.sub(r"\{\{(\w+)\}\}", lambda slot: parts[slot[1]], (assets / "page.html").read_text(encoding="utf-8"))
 
 
+def _paragraphs(said: Sequence[str]) -> str:
+    tags = ["pre" if line.startswith(INDENT) else "p" for line in said]
+    return "".join(f"<{tag}>{html.escape(line.strip())}</{tag}>" for tag, line in zip(tags, said, strict=True))
+
+
 def _data(comparison: Comparison, memory_limit: int | None) -> dict[str, Any]:
-    grid, untrained = grid_of(comparison), iter(comparison.untrained)
+    grid, untrained = grid_of(comparison, every_rate=True), iter(comparison.untrained)
     points = min(_MOST_POINTS, max(20, _MOST_POINTS_IN_ALL // len(comparison.entries)))
-    places = {entry: place for place, entry in enumerate(comparison.ranking)}
+    ways = {choice.row: choice for choice in choices(comparison)}
+    places = {entry: place for place, entry in enumerate(ways)}
+    swept = [setting for setting in comparison.settings if setting.is_searched or len(setting.points) > 1]
+    charted = {entry: number for number, setting in enumerate(swept) for entry in setting.entries}
 
     def described(row: GridRow) -> dict[str, Any]:
         cells = {"words": row.words, "figures": row.figures}
@@ -56,13 +67,15 @@ def _data(comparison: Comparison, memory_limit: int | None) -> dict[str, Any]:
         return cells | {
             "label": entry.label,
             "ok": entry.ok,
-            "status": entry.first.status,
+            "status": entry.status,
+            "setting": charted.get(entry),
+            "stop": entry.stop and [entry.stop.step, _short(entry.stop.eval_loss)],
             "settings": entry.settings,
             "method": entry.method,
             "verdict": comparison.verdicts.get(entry),
             "gap": _gap(comparison, entry),
             "place": places.get(entry),
-            "fit": describe_fit(comparison, entry) if entry in places and entry.has(LIMITED) else None,
+            "fit": describe_fit(comparison, ways[entry]) if entry in ways and entry.has(LIMITED) else None,
             "notes": entry.notes,
             "values": _values(entry.estimates),
             "curves": _curves(entry, points),
@@ -80,12 +93,29 @@ def _data(comparison: Comparison, memory_limit: int | None) -> dict[str, Any]:
         "axes": _first_axes(comparison),
         "columns": {"words": grid.word_headings, "figures": grid.figure_headings, "metrics": comparison.metrics},
         "rows": [described(row) for row in grid.rows],
+        "rates": {"settings": list(map(_rates, swept)), "caption": RATES_CAPTION},
         "legend": grid.legend,
         "warnings": comparison.warnings,
         "limitGiB": memory_limit and memory_limit / 2**30,
         "setup": _setup(comparison.entries),
         "csv": as_csv(comparison),
     }
+
+
+def _rates(setting: Setting) -> dict[str, Any]:
+    """A setting's held-out loss at each learning rate."""
+    points = [
+        {
+            "rate": point.rate,
+            "loss": point.loss and _short(point.loss),
+            "finished": point.entry.ok,
+            "chosen": point.entry is setting.chosen,
+            "status": point.entry.status,
+            "text": [show_rate(point.rate), show_point(setting, point)],
+        }
+        for point in setting.points
+    ]
+    return {"label": setting.label, "points": points}
 
 
 def _first_axes(comparison: Comparison) -> dict[str, str]:
@@ -133,6 +163,11 @@ def _gap(comparison: Comparison, entry: Entry) -> str | None:
 def _curves(entry: Entry, points: int) -> dict[str, list[list[float]]]:
     steps = [step for run in entry.runs for step in run.steps]
     series = [line for run in entry.runs for line in lines.read(run.folder.series_file)]
+    if entry.is_timed:  # A trial's losses are those of another learning rate, and partly of its worst micro-batch.
+        steps, series = [{key: value for key, value in step.items() if key != "loss"} for step in steps], []
+    pauses = [pause for run in entry.runs for pause in run.result.pauses]
+    logged = {line["step"] for line in series if line.get(EVAL_LOSS_SERIES) is not None}
+    series += [{"step": pause.step, EVAL_LOSS_SERIES: pause.eval_loss} for pause in pauses if pause.step not in logged]
     timed = [step for step in steps if not step.get("warmup")]
     curves = {
         k: _thinned(timed if k == "tokens_per_sec" else steps, k, scale, points) for k, scale in _STEP_CURVES.items()

@@ -24,12 +24,7 @@ def ranked(entries: Sequence[Entry], metric: str) -> list[Entry]:
 
 def cheapest(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
     """The leaders in each measure of cost."""
-
-    @cache
-    def noise(entry: Entry) -> float:
-        speed = entry.estimates["tokens_per_sec"]
-        between_seeds = (speed.margin or 0) / speed.value / SIGMAS
-        return max(between_seeds, *(speed_noise(run.steps) / math.sqrt(len(entry.runs)) for run in entry.runs))
+    noise = cache(noise_in_speed)
 
     def fastest(metric: str) -> list[Entry]:
         return leaders(
@@ -47,6 +42,13 @@ def cheapest(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
         "memory_peak_bytes": smallest("memory_peak_bytes", MIN_MEMORY_GAP),
         "trainable_params": smallest("trainable_params", 0),
     }
+
+
+def noise_in_speed(entry: Entry) -> float:
+    """The relative standard error of a row's speed."""
+    speed = entry.estimates["tokens_per_sec"]
+    between_seeds = (speed.margin or 0) / speed.value / SIGMAS
+    return max(between_seeds, *(speed_noise(run.steps) / math.sqrt(len(entry.runs)) for run in entry.runs))
 
 
 def peaks_differ(entries: Sequence[Entry]) -> bool:

@@ -9,7 +9,10 @@ from lexp.spec.digest import digest
 SCALING = "scaling_efficiency"
 
 # A larger layout usually gets a larger step too, which changes no token's cost.
-_MAY_DIFFER = ("devices", "nodes", "tp", "pp", "strategy", "global_batch", "seed", "lr", "steps", "epochs")
+_MAY_DIFFER = (
+    *("devices", "nodes", "tp", "pp", "strategy", "global_batch", "seed", "lr", "lr_scale", "steps", "epochs"),
+    *("trial", "scorer", "eval_every", "early_stopping", "keep_best"),  # A row that was only timed has its own.
+)
 
 
 def devices_of(entry: Entry) -> int:

@@ -16,6 +16,7 @@ from lexp.results.record import HeldOutLosses
 
 CONFIDENCE = 0.95
 _UPPER = (1 + CONFIDENCE) / 2
+_SMALLEST_P = 1e-30
 
 Scores = NDArray[np.float64]
 
@@ -32,14 +33,62 @@ class Estimate(NamedTuple):
         return None if self.low is None or self.high is None else (self.high - self.low) / 2
 
 
-class Difference(NamedTuple):
-    estimate: Estimate
-    p_value: float
-
-
 class _Variance(NamedTuple):
     amount: float
     freedom: float
+
+
+class Spread(NamedTuple):
+    """How a row's mean score varies from seed to seed."""
+
+    variance: float
+    scatter: float
+    """The part of that which more examples would average out."""
+    freedom: float
+
+
+class Noise(NamedTuple):
+    """The variance of a gap between two rows, in two shares that are estimated independently."""
+
+    examples: _Variance
+    """From the rows suiting different examples, whatever the seed."""
+    seeds: _Variance
+    per_seed: Spread
+    """The seeds' share if each row had one."""
+
+    def reach(self, level: float) -> float:
+        """The gap that noise exceeds, in either direction, with this probability.
+
+        Each share gets its own quantile (Banerjee's bound), since one blended quantile fails far out in the tails.
+        """
+        shares = (self.examples, self.seeds)
+        return math.sqrt(sum(v.amount * special.stdtrit(v.freedom, level / 2) ** 2 for v in shares if v.amount))
+
+    def p_value(self, gap: float) -> float:
+        """The level at which `reach` is this gap."""
+        if not (shares := [share for share in (self.examples, self.seeds) if share.amount]):
+            return float(gap == 0)
+        t = -abs(gap) / math.sqrt(sum(share.amount for share in shares))
+        bounds = [max(2 * float(special.stdtr(share.freedom, t)), _SMALLEST_P) for share in shares]
+        low, high = min(bounds), max(bounds)
+        while high > 1.01 * low:
+            middle = math.sqrt(low * high)
+            low, high = (middle, high) if self.reach(middle) > abs(gap) else (low, middle)
+        return high
+
+    def with_more(self, times_the_examples: float, seeds: int | None = None) -> "Noise":
+        """The noise to expect from a larger experiment, in which both rows have `seeds` if that is given."""
+        variance, scatter, _ = self.per_seed
+        left = 1 - scatter / variance * (1 - 1 / times_the_examples) if variance else 1
+        amount, freedom = (variance / seeds, max(self.seeds.freedom, seeds - 1)) if seeds else self.seeds
+        examples = _Variance(self.examples.amount / times_the_examples, self.examples.freedom * times_the_examples)
+        return self._replace(examples=examples, seeds=_Variance(amount * left, freedom))
+
+
+class Difference(NamedTuple):
+    estimate: Estimate
+    p_value: float
+    noise: Noise | None = None
 
 
 def over_seeds(values: Sequence[float]) -> Estimate:
@@ -63,21 +112,32 @@ def accuracy(scores: Scores) -> Estimate:
     return Estimate(mean, max(0.0, min(mean, centre - margin)), min(1.0, max(mean, centre + margin)))
 
 
-def paired(first: Scores, second: Scores) -> Difference:
-    """First minus second, on the same examples. One seed of right or wrong answers gets McNemar's exact test."""
+def spread_of(scores: Scores) -> Spread | None:
+    """One seed has none."""
+    seeds, examples = scores.shape
+    if seeds < 2 or examples < 2:
+        return None
+    residuals = scores - scores.mean(0) - scores.mean(1, keepdims=True) + scores.mean()
+    scatter = float((residuals**2).sum()) / ((seeds - 1) * (examples - 1) * examples)
+    return Spread(max(scatter, float(scores.mean(1).var(ddof=1))), scatter, seeds - 1)
+
+
+def paired(first: Scores, second: Scores, others: Sequence[Spread] = ()) -> Difference:
+    """First minus second, on the same examples. One seed of right or wrong answers gets McNemar's exact test.
+
+    `others` are the spreads of similar rows, which help to judge the noise between seeds.
+    """
     gaps = first.mean(0) - second.mean(0)
     gap = float(gaps.mean())
     if len(gaps) < 2:
         return Difference(Estimate(gap), 1.0)
-    variance = _combined(_of_examples(gaps), _of_seeds(first), _of_seeds(second))
+    noise = _noise(_of_examples(gaps), [(len(scores), spread_of(scores)) for scores in (first, second)], others)
     if _is_binary(first.mean(0)) and _is_binary(second.mean(0)):
         wins, losses = int((gaps > 0).sum()), int((gaps < 0).sum())
         p_value = min(1.0, 2 * special.bdtr(min(wins, losses), wins + losses, 0.5)) if wins + losses else 1.0
-    elif variance.amount > 0:
-        p_value = 2 * special.stdtr(variance.freedom, -abs(gap) / math.sqrt(variance.amount))
     else:
-        p_value = float(gap == 0)
-    return Difference(_around(gap, variance), float(p_value))
+        p_value = noise.p_value(gap)
+    return Difference(_around(gap, _combined(noise.examples, noise.seeds)), float(p_value), noise)
 
 
 def loss_scores(runs: Sequence[HeldOutLosses]) -> Scores:
@@ -98,6 +158,20 @@ def significant(p_values: Sequence[float]) -> list[bool]:
     return found
 
 
+def behind_the_best(p_values: Sequence[float]) -> list[bool]:
+    """Which rows are behind the top one, given their two-sided tests against it, with a 5% chance of any mistake.
+
+    Any row might have come out on top. So each is charged for a one-sided test against every other row, and Holm's
+    method then runs over all the rows, the top one included.
+    """
+    return significant([*(p_value / 2 * len(p_values) for p_value in p_values), 1])[:-1]
+
+
+def next_level(rows: int, behind: int) -> float:
+    """The p-value that one more row would need in `behind_the_best`."""
+    return 2 * (1 - CONFIDENCE) / (rows - 1) / (rows - behind)
+
+
 def _is_binary(scores: Scores) -> bool:
     return bool(((scores == 0) | (scores == 1)).all())
 
@@ -108,24 +182,35 @@ def _of_examples(means: Scores) -> _Variance:
 
 def _of_seeds(scores: Scores) -> _Variance:
     """What whole seeds add, beyond the scatter that the examples' share already holds."""
-    seeds, examples = scores.shape
-    if seeds < 2:
-        return _Variance(0, 1)
-    between = float(scores.mean(1).var(ddof=1)) / seeds
-    residuals = scores - scores.mean(0) - scores.mean(1, keepdims=True) + scores.mean()
-    scatter = float((residuals**2).sum()) / ((seeds - 1) * (examples - 1) * seeds * examples)
-    return _Variance(max(0.0, between - scatter), seeds - 1)
+    spread = spread_of(scores)
+    return _Variance((spread.variance - spread.scatter) / len(scores), spread.freedom) if spread else _Variance(0, 1)
 
 
-def _combined(examples: _Variance, *seeds: _Variance) -> _Variance:
-    """Welch's rule joins the seeds' shares.
+def _noise(examples: _Variance, rows: Sequence[tuple[int, Spread | None]], others: Sequence[Spread]) -> Noise:
+    """`rows` are the two rows' numbers of seeds and spreads.
 
-    Beside many examples it would trust a few seeds too far, so there the weights are Cochran and Cox's.
+    A few seeds often agree by luck. So the pair is taken to vary at least as much as all the rows do on average,
+    and a row with one seed just as much as that.
     """
-    of_seeds = sum(part.amount for part in seeds)
-    doubt = sum(part.amount**2 / part.freedom for part in seeds) / of_seeds if of_seeds else 0
-    doubt += examples.amount / examples.freedom
-    amount = examples.amount + of_seeds
+    known = [spread for spread in (*(own for _, own in rows), *others) if spread]
+    if not (total := sum(spread.freedom * spread.variance for spread in known)):
+        return Noise(examples, _Variance(0, 1), Spread(0, 0, 1))
+    weight = sum(spread.freedom for spread in known)
+    # Satterthwaite's degrees of freedom, which fall if one row's noise dominates.
+    freedom = total**2 / sum(spread.freedom * spread.variance**2 for spread in known)
+    pool = Spread(total / weight, sum(spread.freedom * spread.scatter for spread in known) / weight, freedom)
+    both = [(seeds, own or pool) for seeds, own in rows]
+    amount = max(sum(own.variance / seeds for seeds, own in both), sum(pool.variance / seeds for seeds, _ in both))
+    counted_twice = min(examples.amount, sum(own.scatter / seeds for seeds, own in both))
+    per_seed = max(sum(own.variance for _, own in both), 2 * pool.variance), sum(own.scatter for _, own in both)
+    rest = examples._replace(amount=examples.amount - counted_twice)
+    return Noise(rest, _Variance(amount, freedom), Spread(*per_seed, freedom))
+
+
+def _combined(examples: _Variance, seeds: _Variance) -> _Variance:
+    """Join the shares with Cochran and Cox's weights, since Welch's would trust a few seeds too far."""
+    doubt = examples.amount / examples.freedom + seeds.amount / seeds.freedom
+    amount = examples.amount + seeds.amount
     return _Variance(amount, amount / doubt if doubt else 1)
 
 

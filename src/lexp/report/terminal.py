@@ -4,7 +4,8 @@ from rich.console import Console
 from rich.text import Text
 
 from lexp.report.comparison import Comparison
-from lexp.report.grid import BEST, grid_of
+from lexp.report.grid import RATES_CAPTION, grid_of, rate_rows, searched
+from lexp.report.legend import BEST
 from lexp.report.tables import new_table, print_whole
 
 
@@ -15,12 +16,23 @@ def print_table(comparison: Comparison, console: Console) -> None:
         aside = entry is None or comparison.verdicts.get(entry) == "other rate"
         table.add_row(
             *map(Text, words),
-            *(Text(figure, "bold green" if figure.startswith(BEST) else "") for figure in figures),
-            style="dim" if aside else "red" if entry and not entry.ok else "",
+            *map(_figure, figures),
+            style="dim" if aside or (entry and entry.stop) else "red" if entry and not entry.ok else "",
         )
 
     print_whole(table, console)
     for line in (*grid.legend, *grid.footnotes):
         console.print(Text(line), soft_wrap=True)
+    if rows := rate_rows(searched(comparison)):
+        rates = new_table(["", ""], [""] * (len(rows[0]) - 2))
+        rates.show_header, rates.padding = False, (0, 0, 0, 2)
+        for row in rows:
+            rates.add_row(*map(_figure, row))
+        print_whole(rates, console)
+        console.print(Text(RATES_CAPTION), soft_wrap=True)
     for warning in comparison.warnings:
         console.print(Text(f"Warning: {warning}", "yellow"), soft_wrap=True)
+
+
+def _figure(text: str) -> Text:
+    return Text(text, "bold green" if text.startswith(BEST) else "")

@@ -34,7 +34,11 @@ def readable_cells(path: Path) -> Iterator[tuple[CellFolder, Result]]:
 
 
 def finished_cells(paths: Iterable[Path]) -> dict[CellFolder, Result]:
-    """A result that a rerun replaced counts only if it is named itself, and trials only if there is nothing else."""
+    """The cells that have ended, with their results.
+
+    One that a rerun replaced counts only if it is named itself. Trials count only if there is nothing else, except
+    those that a search timed in place of training.
+    """
     found = {}
     for path in paths:
         if not path.exists():
@@ -44,4 +48,4 @@ def finished_cells(paths: Iterable[Path]) -> dict[CellFolder, Result]:
             replaced = folder.path != root and re.search(r"\.earlier-\d+$", folder.path.name)
             if not replaced and (result := folder.result()) is not None:
                 found[folder] = result
-    return {folder: result for folder, result in found.items() if not result.spec.get("trial")} or found
+    return {cell: result for cell, result in found.items() if result.timed_for or not result.spec.get("trial")} or found

@@ -1,6 +1,7 @@
 """Name cells by what sets them apart."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 
 def distinguishing(cells: Sequence[Mapping[str, str]], order: Sequence[str] = ()) -> list[dict[str, str]]:
@@ -20,3 +21,8 @@ def typed_settings(overrides: Sequence[str], own_label: str | None) -> dict[str,
     return (
         {"label": own_label} | {key: typed[key] for key in ("lr_scale", "seed") if key in typed} if own_label else typed
     )
+
+
+def short_path(path: Path) -> str:
+    """The path from the current folder, if it lies below that."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -21,8 +21,8 @@ class Pause(BaseModel):
     steps: int
     eval_loss: float
     tokens_per_sec: float | None = None
-    speed_noise: float = 0
-    """The speed's relative standard error."""
+    speed_noise: float | None = None
+    """The speed's relative standard error, if enough steps were timed."""
     memory_peak_bytes: int | None = None
 
 

@@ -9,6 +9,9 @@ from lexp.spec.schema import Spec
 from lexp.spec.secrets import redact_settings
 from lexp.spec.user_code import source_file
 
+OF_THE_SWEEP = ("search", "budget", "paused_disk")
+"""These have one value for all the cells of a sweep."""
+
 HOUSEKEEPING = {"name", "label", "output_dir", "objective", "rerun", "timeout", "loggers"} | {
     "hang_timeout",
     "log_every",
@@ -20,7 +23,17 @@ HOUSEKEEPING = {"name", "label", "output_dir", "objective", "rerun", "timeout", 
     "profile",
     "skip_predicted_oom",
     "tune_budget",
+    *OF_THE_SWEEP,
 }
+
+SAME_RESULT = {"batch", "memory", "memory_limit", "fast", "compile", "cuda_graphs"} | {
+    "strategy",
+    "devices",
+    "nodes",
+    "tp",
+    "pp",
+}
+"""At one global batch, these change speed and memory, and not what is learned."""
 
 # Names and paths give way to content, and to the device that was found.
 _NOT_IDENTITY: dict[str, Any] = dict.fromkeys(HOUSEKEEPING, True) | {
@@ -49,6 +62,12 @@ def lineage(spec: Spec, inputs: Inputs, device: Device) -> str:
     """Equal for cells that differ only in their number of devices."""
     alone = spec.model_copy(update={"devices": 1, "nodes": 1})
     return identity(alone, inputs, device.model_copy(update={"threads": None}))
+
+
+def recipe(spec: Spec, inputs: Inputs, device: Device) -> str:
+    """Equal for cells that learn the same, given the same learning rate and seed."""
+    apart = _NOT_IDENTITY | dict.fromkeys([*SAME_RESULT, "lr", "lr_scale", "seed"], True)
+    return digest([spec.model_dump(mode="json", exclude=apart), inputs.content(), device.name, own_code(spec)])
 
 
 def own_code(spec: Spec) -> dict[str, str]:

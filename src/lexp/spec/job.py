@@ -25,6 +25,8 @@ class Job(BaseModel):
     """Measured once by `prepare`, so that every cell's MFU has the same denominator."""
     baseline: str | None = None
     """The cache's key for the untrained model's scores, if the cell needs them."""
+    pause_at: float | None = None
+    """The share of the steps after which a search wants the cell paused."""
     prepared: "Prepared | None" = None
     """For `forecast`, which checks its own counts against these."""
     threads: int | None = None

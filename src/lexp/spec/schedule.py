@@ -24,3 +24,8 @@ def rate_factor(spec: Spec, steps_done: int, total: int) -> float:
             return 1 - progress
         case "constant":
             return 1.0
+
+
+def pause_step(spec: Spec, share: float, total: int, first: int = 0) -> int:
+    """The step after which a cell has trained this share of its way from `first`, and has warmed up."""
+    return min(total, max(first + math.ceil(share * (total - first)), warmup_steps(spec, total), first + 2))

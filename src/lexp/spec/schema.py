@@ -64,7 +64,7 @@ class Spec(Section):
     pp: Count = Field(default=1, description="Pipeline stages.")
     steps: Count | None = Field(default=None, description="Length of training in optimizer steps.")
     epochs: Positive | None = Field(default=None, description="Length in epochs; one unless either is given.")
-    lr: Positive | None = Field(default=None, description="Peak learning rate; the method's own if unset.")
+    lr: Positive | None = Field(default=None, description="Peak learning rate, or `auto`; the method's own if unset.")
     lr_scale: Positive = Field(default=1, description="Multiplies the learning rate.")
     schedule: Schedule = Field(default="cosine", description="`cosine`, `linear` or `constant`.")
     warmup: NonNegative = Field(default=0.1, description="A fraction of the steps if below 1, else a count.")
@@ -93,6 +93,13 @@ class Spec(Section):
     callbacks: Plugins = Field(default={}, description="Lightning callbacks, by a name of your choice.")
     loggers: Plugins = Field(default={}, description="Extra Lightning loggers, likewise.")
 
+    search: Literal["grid", "race"] = Field(
+        default="grid", description="`grid` trains every cell; `race` stops those that cannot win."
+    )
+    budget: Seconds | None = Field(default=None, description="Longest time for the whole sweep, such as `2h`.")
+    paused_disk: Bytes | None = Field(
+        default=None, description="Most disk for the checkpoints of the cells that a search has paused or pruned."
+    )
     memory_limit: Bytes | None = Field(default=None, description="Caps `memory_reserved_max_bytes`.")
     skip_predicted_oom: bool = Field(default=False, description="Do not run a cell that is predicted not to fit.")
     tune_budget: Seconds = Field(default=900, description="Time for the trials of `lexp tune` or `batch=auto`.")
@@ -128,7 +135,7 @@ class Spec(Section):
             raise ValueError("A vision encoder needs rows with images: set data.path or data=shapes, with no data.pack")
         if self.lr is None and self.optimizer.family not in self.method.rates:
             raise ValueError(
-                f"method={self.method.name} has no default rate for optimizer={self.optimizer.name}; set lr"
+                f"method={self.method.name} has no default rate for optimizer={self.optimizer.name}; set lr or lr=auto"
             )
         return self
 
@@ -180,4 +187,8 @@ class Request(Section):
     overrides: list[str]
     tunes: bool = False
     """`batch=auto`, for which `spec` has the smallest batch until trials have chosen."""
+    lr_auto: bool = False
+    """`lr=auto`, for which `spec` has the first learning rate to try, and then each one tried."""
+    timed_for: str | None = None
+    """For a cell that a race only times: the identity of one that trains in its place."""
     notes: tuple[str, ...] = ()

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from lexp.results.folder import CellFolder
-from lexp.results.record import Result
+from lexp.results.record import Pause, Result
 from lexp.spec.digest import digest
-from lexp.spec.identity import HOUSEKEEPING, identity, lineage, own_code
+from lexp.spec.identity import HOUSEKEEPING, OF_THE_SWEEP, identity, lineage, own_code, recipe
 from lexp.spec.inputs import Inputs
 from lexp.spec.job import Job, Task
 from lexp.spec.legality import why_unsupported
 from lexp.spec.machine import Device
 from lexp.spec.resolve import ignores, resolve
+from lexp.spec.schedule import pause_step
 from lexp.spec.schema import Request
 from lexp.spec.secrets import redact_override, redact_settings
 from lexp.sweep.continuation import check_continuation
@@ -42,12 +43,18 @@ class Cell:
         self.why_unsupported = why_unsupported(self.spec, inputs.model, device, only_planned)
         self.output_dir = Path(self.spec.output_dir).expanduser().absolute()
         self.overrides = [
-            redact_override(override) for override in request.overrides if not ignores(self.spec, override)
+            redact_override(override)
+            for override in request.overrides
+            if not ignores(self.spec, override) and override.partition("=")[0] not in OF_THE_SWEEP
         ]
 
     @cached_property
     def lineage(self) -> str:
         return lineage(self.spec, self.inputs, self.device)
+
+    @cached_property
+    def recipe(self) -> str:
+        return recipe(self.spec, self.inputs, self.device)
 
     @cached_property
     def key(self) -> tuple[object, ...]:
@@ -74,6 +81,22 @@ class Cell:
         lacks = any(getattr(self.spec, key) and not result.spec.get(key) for key in _LEFT_ON_REQUEST)
         return None if lacks else result
 
+    def pause_at(self, share: float, result: Result) -> Pause | None:
+        """The pause after this share of the steps, if the cell made one just there."""
+        return next((pause for pause in result.pauses if pause.step == self.pause_step(share, pause.steps)), None)
+
+    def has_reached(self, share: float) -> bool:
+        """Whether a search has its answer for this share of the steps. It takes no cell further that cannot go on."""
+        result = self.folder().result()
+        if result is None:
+            return False
+        if result.status == "diverged" or (result.status == "oom" and self.spec.memory_limit):
+            return True
+        return any(pause.step >= self.pause_step(share, pause.steps) for pause in result.pauses)
+
+    def pause_step(self, share: float, steps: int) -> int:
+        return pause_step(self.spec, share, steps, self.inputs.continued.step if self.inputs.continued else 0)
+
     def notes(self) -> list[str]:
         """How the settings in use differ from those asked for."""
         if not self.raised_batch():
@@ -98,6 +121,9 @@ class Cell:
                 "versions": self.versions,
                 **self.raised_batch(),
             },
+            pauses=earlier.pauses if earlier else [],
+            lr_auto=self.request.lr_auto or bool(earlier and earlier.lr_auto),
+            timed_for=self.request.timed_for,
             cell=self.identity,
             lineage=self.lineage,
             uid=earlier.uid if earlier else uuid.uuid4().hex,
@@ -108,13 +134,14 @@ class Cell:
             draft.notes += [note for note in earlier.notes if note.startswith(HANDED_OVER)]
         return draft
 
-    def job(self, task: Task, folder: Path, peak_tflops: float | None) -> Job:
+    def job(self, task: Task, folder: Path, peak_tflops: float | None, share: float = 1) -> Job:
         return Job(
             task=task,
             spec=self.spec,
             inputs=self.inputs,
             folder=folder,
             peak_tflops=peak_tflops,
+            pause_at=share if share < 1 else None,
             baseline=self._baseline_key(),
             threads=self.device.threads,
         )
@@ -132,6 +159,10 @@ class Cell:
     def recorded_spec(self) -> dict[str, Any]:
         recorded: dict[str, Any] = redact_settings(self.spec.model_dump(mode="json"))
         return recorded
+
+    def config(self) -> dict[str, Any]:
+        """For people: `lr` is the learning rate in use, with `lr_scale` multiplied in."""
+        return self.recorded_spec() | {"lr": float(f"{self.spec.learning_rate:.12g}"), "lr_scale": 1.0}
 
     @cached_property
     def _readable_name(self) -> str:

@@ -1,15 +1,25 @@
-"""Whether the disk has room for what a sweep will write."""
+"""The disk that a sweep takes: whether there is room, and a bound on what its paused cells hold."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 
+from filelock import Timeout
+
+from lexp.results import atomic
+from lexp.results.folder import CellFolder, cell_lock
+from lexp.results.record import Result
 from lexp.results.units import show_bytes
 from lexp.spec.job import Prepared
 from lexp.sweep.cell import Cell
+from lexp.sweep.cluster.queue import is_queued
 
 _FP32 = 4
 # Weights and Adam's two moments, in each of the two checkpoints kept and the one being written.
 _STATE_COPIES, _CHECKPOINTS_AT_ONCE = 3, 3
+# Without paused_disk. Only a later grid has a use for a pruned cell's checkpoint.
+_SHARE_FOR_PAUSED, _MOST_FOR_PRUNED = 0.5, 2**30
 
 
 def disk_warnings(cells: Sequence[tuple[Cell, Prepared]]) -> list[str]:
@@ -34,3 +44,41 @@ def _needs(cell: Cell, prepared: Prepared) -> tuple[int, int]:
     kept = spec.save_weights * (weights + base) + spec.keep_checkpoints * _STATE_COPIES * weights
     checkpoints = _CHECKPOINTS_AT_ONCE * bool(spec.checkpoint_every or spec.checkpoint_interval)
     return kept, checkpoints * _STATE_COPIES * weights + spec.keep_best * weights
+
+
+def trim_paused(paused: Mapping[Cell, Result]) -> list[str]:
+    """Drop the checkpoints that do not fit, least useful first. A cell that goes on without one repeats its steps."""
+    if not paused:
+        return []
+    sizes = {cell: sum(map(_size, _resumes_from(cell.folder()))) for cell in paused}
+    first, warnings = next(iter(paused)), []
+    asked = first.spec.paused_disk
+    room = asked or _SHARE_FOR_PAUSED * (shutil.disk_usage(first.output_dir).free + sum(sizes.values()))
+    room_for_pruned = asked or _MOST_FOR_PRUNED
+    for cell, result in sorted(paused.items(), key=lambda pair: _usefulness(pair[1]), reverse=True):
+        if sizes[cell] <= min(room, room if result.undecided else room_for_pruned):
+            room -= sizes[cell]
+            room_for_pruned -= 0 if result.undecided else sizes[cell]
+            continue
+        with suppress(Timeout), cell_lock(cell.output_dir, cell.identity).acquire(blocking=False):
+            if (folder := cell.folder()).result() == result and not is_queued(folder):
+                for path in _resumes_from(folder):
+                    atomic.remove(path)
+        if result.undecided:
+            warnings = ["Not every paused cell's checkpoint fits in paused_disk, so some may repeat their steps."]
+    return warnings
+
+
+def _usefulness(result: Result) -> tuple[bool, float, float]:
+    latest = result.pauses[-1]
+    return result.undecided, latest.step / latest.steps, -latest.eval_loss
+
+
+def _resumes_from(folder: CellFolder) -> list[Path]:
+    return [folder.checkpoints, folder.random_base]
+
+
+def _size(folder: Path) -> int:
+    with suppress(FileNotFoundError):  # Another sweep is finishing the cell.
+        return sum(file.stat().st_size for file in folder.glob("*"))
+    return 0

@@ -1,5 +1,7 @@
 """Run a sweep's cells, as many at a time as their site has room for."""
 
+import math
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -20,7 +22,7 @@ from lexp.spec.schema import Request
 from lexp.sweep.backlog import deliver_backlog
 from lexp.sweep.cell import Cell
 from lexp.sweep.cluster.queue import is_queued
-from lexp.sweep.disk import disk_warnings
+from lexp.sweep.disk import disk_warnings, trim_paused
 from lexp.sweep.handover import take_over_checkpoint
 from lexp.sweep.inputs import InputFinder
 from lexp.sweep.planning.forecasts import Forecaster
@@ -31,6 +33,10 @@ from lexp.sweep.processes.workers import Workers
 from lexp.sweep.screen.display import Display
 from lexp.sweep.site import Site
 from lexp.tracking.forwarder import Forwarder
+
+
+class BudgetSpentError(Exception):
+    """Whatever was running has stopped, with a checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -56,11 +62,16 @@ class Sweep:
         self.workers, self.display = workers, display
         self.site = Site(workers, display)
         """Another may take its place, before `plan`."""
+        self.budget = math.inf
+        """Seconds from now, after which nothing trains."""
+        self.ran_out_of_time = False
+        self._began = time.monotonic()
         self._finder, self._preparer = InputFinder(), Preparer(workers)
         self.forecaster = Forecaster(workers, self._preparer)
         self._remedies = Remedies(self.forecaster, self.cell_for)
         self._cells: dict[object, Cell] = {}
         self._trials: set[Cell] = set()
+        self._goals: dict[Cell, float] = {}
         self._outcomes: dict[object, Outcome] = {}
         self._running: dict[Cell, _Running] = {}
 
@@ -76,6 +87,10 @@ class Sweep:
         """In the order of the requests."""
         return [self._outcomes[key] for key in self._cells if key in self._outcomes]
 
+    @property
+    def seconds_left(self) -> float:
+        return self.budget - (time.monotonic() - self._began)
+
     def check(self, requests: Sequence[Request]) -> None:
         """Find every mistake that can be found before anything trains."""
         self._find_inputs(requests)
@@ -88,10 +103,10 @@ class Sweep:
         for position, request in enumerate(requests):
             first.setdefault(self._cell(request).key, position)
         cells = {position: self._cells[key] for key, position in first.items()}
-        finished = {cell: result for cell in cells.values() if (result := cell.finished_result())}
+        finished = {cell: result for cell in cells.values() if (result := self._standing_result(cell))}
         pending = {position: cell for position, cell in cells.items() if cell not in finished}
 
-        self.display.begin(list(self._cells.values()))
+        self.display.begin(list(self._cells.values()), len(pending))
         prepared = self._prepare(list(pending.values()))
         for output_dir in {cell.output_dir for cell in self._cells.values()}:
             _make(output_dir)
@@ -100,7 +115,7 @@ class Sweep:
             self.display.warn(warning)
         self.display.waiting("Predicting each cell's memory")
         self.forecaster.forecasts(list(pending.values()))  # Now, while no step is being timed.
-        if tight := [cell for cell in pending.values() if self._shortfall(cell) and not cell.spec.skip_predicted_oom]:
+        if tight := [cell for cell in pending.values() if self.shortfall(cell) and not cell.spec.skip_predicted_oom]:
             self.display.will_not_fit(tight)
         for name in {cell.spec.name for cell in finished}:
             self.forwarder.look_up([result for cell, result in finished.items() if cell.spec.name == name], name)
@@ -113,6 +128,24 @@ class Sweep:
 
     def run_all(self, requests: Sequence[Request]) -> None:
         self._run([cell for cell in dict.fromkeys(map(self._cell, requests)) if cell.key not in self._outcomes])
+
+    def advance(self, requests: Sequence[Request], share: float) -> list[Outcome]:
+        """For a search: train each until it has done this share of its steps, and pause it there."""
+        cells = [self._cell(request) for request in requests]
+        self._goals |= dict.fromkeys(cells, share)
+        self._run([cells[position] for position in self.plan(requests)])
+        return [self._outcomes[cell.key] for cell in cells]
+
+    def amend(self, cell: Cell, **changes: object) -> None:
+        """Change what a cell's result says of it, unless another sweep has taken the cell further meanwhile."""
+        folder, known = (outcome := self._outcomes[cell.key]).folder, outcome.result
+        if known == (amended := known.model_copy(update=changes)):
+            return
+        with suppress(Timeout), cell_lock(cell.output_dir, cell.identity).acquire(blocking=False):
+            if folder.result() == known:
+                folder.write_result(amended.model_copy(update={"ended_at": time.time()}))
+                self._deliver(cell, folder)
+        self._trim_paused()
 
     def try_out(self, request: Request) -> Outcome:
         """A trial is an ordinary cell that stays out of this sweep's table. One over its limit is not retried."""
@@ -148,7 +181,12 @@ class Sweep:
                 self.display.prepared(*prepared[-1])
         return prepared
 
-    def _shortfall(self, cell: Cell) -> str | None:
+    def _standing_result(self, cell: Cell) -> Result | None:
+        """Its result, if that is all that this sweep wants of it."""
+        has_reached = cell in self._goals and cell.has_reached(self._goals[cell])
+        return cell.folder().result() if has_reached else cell.finished_result()
+
+    def shortfall(self, cell: Cell) -> str | None:
         """Why the cell is predicted not to fit, if it is."""
         forecast, room = self.forecaster.forecast(cell), Room.of(cell.spec, cell.device)
         is_short = forecast.status == "ok" and room is not None and not room.holds(forecast.peak)
@@ -164,12 +202,13 @@ class Sweep:
                     elif not self.site.has_queue:
                         break
                 if waiting or self._running:
+                    self._mind_budget()
                     self.site.wait()
                     self._look()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, BudgetSpentError):
             if self._running:
                 with suppress(OSError):  # A hang-up leaves no terminal to write to.
-                    self.display.stopping()
+                    self.display.stopping(self.ran_out_of_time)
                 stop_in_order([running.attempt for running in self._running.values()], self.site.wait)
             raise
         finally:
@@ -177,10 +216,16 @@ class Sweep:
                 for cell in self._running:
                     each_in_turn.callback(self._conclude, cell)
 
+    def _mind_budget(self) -> None:
+        if self.seconds_left <= 0:
+            self.ran_out_of_time = True
+            raise BudgetSpentError
+
     def _begin(self, cell: Cell) -> bool:
         """Whether the cell has been started or settled. If not, it must wait."""
-        is_left_out = cell.spec.skip_predicted_oom and cell.finished_result() is None and self._shortfall(cell)
-        trains = not cell.why_unsupported and cell.finished_result() is None and not is_left_out
+        is_due = self._standing_result(cell) is None
+        is_left_out = cell.spec.skip_predicted_oom and is_due and self.shortfall(cell)
+        trains = not cell.why_unsupported and is_due and not is_left_out
         with ExitStack() as claim:
             if trains and not self.site.reserve(cell):
                 return False
@@ -193,7 +238,7 @@ class Sweep:
             if not is_free:
                 self.display.held_elsewhere(cell)
                 return False
-            if cell.finished_result() is not None:
+            if self._standing_result(cell) is not None:
                 self._settle(cell, cell.folder(), skipped=True)
             elif cell.why_unsupported or is_left_out:
                 reason = (
@@ -209,13 +254,14 @@ class Sweep:
         return True
 
     def _start(self, cell: Cell, claim: ExitStack) -> None:
+        self._mind_budget()
         peak = self._preparer.prepare(cell).peak_tflops
         folder, draft = self._open_folder(cell)
         try:
             if not self.site.has_queue:
                 self.forwarder.open(folder, cell.spec.name)
             self.display.starting(cell, folder)
-            attempt = self.site.start(cell, cell.job("train", folder.path, peak))
+            attempt = self.site.start(cell, cell.job("train", folder.path, peak, self._goals.get(cell, 1)))
         except KeyboardInterrupt:
             folder.finish(draft, "interrupted", "The sweep was interrupted.")
             self._settle(cell, folder, skipped=False)
@@ -226,8 +272,9 @@ class Sweep:
         for cell, running in list(self._running.items()):
             if running.attempt.is_over():
                 self._conclude(cell)
+                self._trim_paused()
             elif running.attempt.has_started:
-                self.display.follow(cell, running.folder)
+                self.display.follow(cell, running.folder, self._goals.get(cell, 1))
                 self.forwarder.forward(running.folder, cell.spec.name)
         self.display.refresh()
 
@@ -240,17 +287,28 @@ class Sweep:
                 if result is not None and result.status == "oom" and cell not in self._trials:
                     advised = f"{result.error} {self._remedies.after_oom(cell)}"
                     running.folder.write_result(result.model_copy(update={"error": advised}))
+                elif result is not None and result.status == "interrupted" and self.ran_out_of_time:
+                    spent = {"error": "The budget ran out. The same command continues.", "undecided": True}
+                    running.folder.write_result(result.model_copy(update=spent))
             finally:
                 self._settle(cell, running.folder, skipped=False)
 
     def _settle(self, cell: Cell, folder: CellFolder, skipped: bool) -> None:
-        if (result := folder.result()) is not None:
-            if result.status in ("ok", "diverged"):
-                folder.drop_checkpoints()
-            self.forwarder.deliver(folder, cell.spec.name)
+        if (result := folder.result()) is not None and result.status in ("ok", "diverged"):
+            folder.drop_checkpoints()
+        if (result := self._deliver(cell, folder)) is not None:
+            self.display.ended(cell, result, skipped)
+
+    def _deliver(self, cell: Cell, folder: CellFolder) -> Result | None:
+        self.forwarder.deliver(folder, cell.spec.name)
         if (result := folder.result()) is not None:
             self._outcomes[cell.key] = Outcome(cell, folder, result)
-            self.display.ended(cell, result, skipped)
+        return result
+
+    def _trim_paused(self) -> None:
+        paused = {each.cell: each.result for each in self.outcomes if each.result.status == "pruned"}
+        for warning in trim_paused({cell: result for cell, result in paused.items() if cell not in self._running}):
+            self.display.warn(warning)
 
     def _open_folder(self, cell: Cell) -> tuple[CellFolder, Result]:
         folder, forecast = cell.folder(), self.forecaster.forecast(cell)
@@ -261,7 +319,7 @@ class Sweep:
             earlier = None
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.reserve_space()
-        atomic.write_text(folder.config_file, yaml.safe_dump(cell.recorded_spec(), sort_keys=False))
+        atomic.write_text(folder.config_file, yaml.safe_dump(cell.config(), sort_keys=False))
         draft = cell.draft(earlier)
         draft.predicted_bytes = forecast.parts
         draft.measure({"memory_predicted_bytes": forecast.peak or None})

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
+from lexp.report.commands import PLAIN_LEXP, Invocation
 from lexp.report.comparison import Comparison
 from lexp.report.entries import Run
 from lexp.report.page import render_page
@@ -37,16 +38,18 @@ def compare(outcomes: Sequence[Outcome]) -> Comparison:
     return Comparison(runs)
 
 
-def leave_report(comparison: Comparison, forwarder: Forwarder, warn: Callable[[str], None]) -> Path | None:
+def leave_report(
+    comparison: Comparison, forwarder: Forwarder, warn: Callable[[str], None], invocation: Invocation = PLAIN_LEXP
+) -> Path | None:
     """The results are safe without it, so a page that cannot be written is only a warning."""
     try:
-        return _write_and_attach(comparison, forwarder)
+        return _write_and_attach(comparison, forwarder, invocation)
     except OSError as error:
         warn(f"The report could not be written ({error.strerror}); lexp report makes it later.")
         return None
 
 
-def _write_and_attach(comparison: Comparison, forwarder: Forwarder) -> Path:
+def _write_and_attach(comparison: Comparison, forwarder: Forwarder, invocation: Invocation) -> Path:
     """The page is megabytes long, so only the best cell's run carries it."""
     best = (comparison.ranking or comparison.entries)[0].runs[0]
     output_dir, cells = best.folder.path.parent, sorted(run.result.cell for e in comparison.entries for run in e.runs)
@@ -54,7 +57,7 @@ def _write_and_attach(comparison: Comparison, forwarder: Forwarder) -> Path:
     page = output_dir / "reports" / f"{name}-{digest(cells)[:8]}.html"
     page.parent.mkdir(exist_ok=True)
     with cell_lock(output_dir, page.stem):
-        atomic.write_text(page, render_page(comparison))
+        atomic.write_text(page, render_page(comparison, invocation=invocation))
     # If another sweep is training that cell again, this page no longer describes it.
     with suppress(Timeout), cell_lock(output_dir, best.result.cell).acquire(timeout=_LOCK_WAIT_SEC):
         with atomic.replacing(best.folder.report_file) as scratch:

@@ -21,6 +21,7 @@ _UID_TAG = "lexp.uid"
 _DELIVERED_TAG = "lexp.delivered"
 _AT_ONCE = 200
 _PREDICTIONS = "predictions.json"
+_PAUSE_LOSS = "search/eval_loss"
 _RUN_STATUS = {"ok": "FINISHED", "interrupted": "KILLED", "timeout": "KILLED", "pruned": "KILLED"}
 
 
@@ -64,9 +65,11 @@ class Delivery:
         of_ranks = {f"rank/{n}/{name}": value for n, rank in enumerate(result.ranks) for name, value in rank.items()}
         predicted = {f"predicted/{part}_bytes": size for part, size in result.predicted_bytes.items()}
         summary = result.metrics | of_ranks | predicted if result.status == "ok" else {}
+        metrics = [Metric(name, value, ended, 0) for name, value in summary.items() if value is not None]
+        new_pauses = [pause for pause in result.pauses if pause.step > self._last_step.get(_PAUSE_LOSS, -1)]
         client.log_batch(
             run_id,
-            metrics=[Metric(name, value, ended, 0) for name, value in summary.items() if value is not None],
+            metrics=metrics + [Metric(_PAUSE_LOSS, pause.eval_loss, ended, pause.step) for pause in new_pauses],
             tags=[RunTag(*tag) for tag in describe.tags(result, finished=True).items()],
         )
         delivered = result.model_copy(update={"mlflow_run_id": run_id})

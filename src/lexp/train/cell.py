@@ -34,6 +34,7 @@ from lexp.train.checkpoints import Checkpoints
 from lexp.train.lifeline import Lifeline
 from lexp.train.module import LanguageModel
 from lexp.train.outcome import DivergedError, classify, lost_peer
+from lexp.train.pause import PausedError, PauseForSearch
 from lexp.train.profile import Profile
 from lexp.train.resume import rewind
 from lexp.train.scoring import ValidationAccuracy, final_scores, loss_with_wrong_images, record_scores
@@ -50,6 +51,8 @@ def run_cell(job: Job, lifeline: Lifeline) -> NoReturn:
     )
     try:
         _train(job, status)
+    except PausedError as paused:
+        status.finish("pruned", str(paused))
     except BaseException as error:
         with suppress(OSError):  # The log may be on a full disk.
             traceback.print_exc()
@@ -138,13 +141,15 @@ def _fit(job: Job, module: LanguageModel, memory: MemoryMonitor, status: CellSta
     own = [user_code.instantiate(callback) for callback in spec.callbacks.values() if callback]
     scoring = [ValidationAccuracy(exam)] if exam else []
     profile = [Profile(folder.profile, status)] if spec.profile and engine.seat.leads else []
-    callbacks = [checkpoints, status, *scoring, best, *own, *monitors, *profile]
-    callbacks += [Trial(spec.trial)] if spec.trial else []
+    pause = [PauseForSearch(job.pause_at, folder, status, checkpoints, memory)] if job.pause_at else []
+    callbacks = [checkpoints, *pause, status, *scoring, best, *own, *monitors, *profile]
+    most_steps = module.steps.planned // 4 + 1 if status.draft.timed_for else None
+    callbacks += [Trial(spec.trial, most_steps)] if spec.trial else []
     trainer = build_trainer(spec, engine, folder, module.steps.total, callbacks)
     try:
         trainer.fit(module, ckpt_path=checkpoint, weights_only=True)
     finally:
-        status.measure({"eval_loss_before": module.eval_loss_before})
+        status.measure({"eval_loss_before": None if status.draft.timed_for else module.eval_loss_before})
         for monitor in monitors:
             status.measure(monitor.summary())
         if spec.precision.emulated:
@@ -158,10 +163,12 @@ def _fit(job: Job, module: LanguageModel, memory: MemoryMonitor, status: CellSta
 
 def _summarise(module: LanguageModel, folder: CellFolder, status: CellStatus) -> None:
     steps = lines.read(folder.steps_file)
-    status.measure({"train_loss": _mean_loss(steps), "eval_loss": module.held_out.mean})
-    atomic.write_text(folder.held_out_file, module.held_out.model_dump_json())
     if uneven := uneven_pace(steps):
         status.draft.note(uneven)
+    if status.draft.timed_for:  # Its few steps say nothing of quality.
+        return
+    status.measure({"train_loss": _mean_loss(steps), "eval_loss": module.held_out.mean})
+    atomic.write_text(folder.held_out_file, module.held_out.model_dump_json())
     # Overfitting raises only the held-out loss. A blown-up run has raised its training loss too.
     before, latest = module.eval_loss_before or 0.0, _mean_loss(steps[-max(1, len(steps) // 10) :])
     if min(module.held_out.mean, latest) > 2 * before + 1:

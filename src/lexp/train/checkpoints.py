@@ -75,7 +75,10 @@ class Checkpoints(Callback):
                     atomic.flush_to_disk(lines)
             trainer.save_checkpoint(path or self._folder.checkpoints / f"step-{trainer.global_step}.ckpt")
         self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        for file in list(numbered(self._folder.checkpoints, "step").values())[:-_KEPT]:
+        self.keep_latest(_KEPT)
+
+    def keep_latest(self, count: int) -> None:
+        for file in list(numbered(self._folder.checkpoints, "step").values())[:-count]:
             if self._engine.seat.leads:
                 file.unlink()
 

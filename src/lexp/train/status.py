@@ -51,13 +51,15 @@ class CellStatus(Callback):
         seconds = self._earlier_seconds + time.monotonic() - self._started
         self.draft.measure({**figures, "total_time_sec": seconds})
 
-    def finish(self, status: GaveUp | Literal["ok"], error: str | None = None, lost_peer: bool = False) -> NoReturn:
+    def finish(
+        self, status: GaveUp | Literal["ok", "pruned"], error: str | None = None, lost_peer: bool = False
+    ) -> NoReturn:
         """Leave the result, and end the process."""
         error = error and redact(error, self._secrets)
         with self._lock:
             try:
                 self.measure({})
-                if status != "ok" and self._to_sweep is not None:
+                if status not in ("ok", "pruned") and self._to_sweep is not None:
                     self._to_sweep.say(Report(status=status, error=error or "", lost_peer=lost_peer))
                     self.enter(self._progress.phase)
                 elif self._leads:

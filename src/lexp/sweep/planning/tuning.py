@@ -168,7 +168,8 @@ def _family(request: Request) -> str:
 def _settled(request: Request, change: Change) -> Request:
     """It keeps its own words, and a global batch that had to be raised still says so."""
     own = Change.of({key: value for key, value in change.settings if key != "global_batch"})
-    return Request(spec=own.applied(request).spec, overrides=request.overrides, notes=(f"{AUTO} chose {own}.",))
+    chosen = {"spec": own.applied(request).spec, "tunes": False, "notes": (f"{AUTO} chose {own}.",)}
+    return request.model_copy(update=chosen)
 
 
 def _judged(outcome: Outcome, room: Room | None) -> tuple[Tried, str]:

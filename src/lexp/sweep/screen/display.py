@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from statistics import fmean
 from typing import Self
 
@@ -43,7 +44,11 @@ class Display:
         self._labels: dict[object, str] = {}
         self._said: set[str] = set()
         self._trials: set[Cell] = set()
-        self._ended = 0
+        self._ended = self._size = 0
+        self._round: str | None = None
+        """In a search, which counts its cells and their time round by round."""
+        self._round_opening = ""
+        self._expected: Sequence[Cell] = ()
         self._durations: list[float] = []
         self._running: dict[Cell, tuple[CellWatch, TaskID]] = {}
         self._step_logs: dict[Cell, StepLog] = {}
@@ -62,16 +67,32 @@ class Display:
         """Each thing is said once, however many cells it is true of."""
         if text not in self._said:
             self._said.add(text)
-            self._console.print(redact(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            self._print(text, style)
+
+    def _print(self, text: str, style: str | None) -> None:
+        self._console.print(redact(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def waiting(self, text: str) -> None:
         self._bars.update(self._sweep_bar, description=text, visible=True, refresh=True)
 
-    def begin(self, cells: Sequence[Cell]) -> None:
-        typed = [typed_settings(cell.overrides, cell.spec.label) for cell in cells]
-        for cell, settings in zip(cells, distinguishing(typed), strict=True):
+    def expect(self, cells: Sequence[Cell]) -> None:
+        """A search's cells come a few at a time, and are named as among all of these."""
+        self._expected = cells
+
+    def next_round(self, title: str, standing: str) -> None:
+        """A round that turns out to have nothing left to train is not shown."""
+        self._round, self._round_opening = title, f"{title}. {standing}"
+
+    def begin(self, cells: Sequence[Cell], to_train: int) -> None:
+        typed = [typed_settings(cell.overrides, cell.spec.label) for cell in (*cells, *self._expected)]
+        for cell, settings in zip(cells, distinguishing(typed), strict=False):
             self._labels[cell.key] = label(settings)
         self.automatic_choices(cells)
+        self._size = len(cells)
+        if self._round:
+            self._ended, self._size, self._durations = 0, to_train, []
+            if to_train:
+                self._print(self._round_opening, "bold")
 
     def automatic_choices(self, cells: Sequence[Cell]) -> None:
         if cache_dir().name == SPARE_CACHE:
@@ -108,48 +129,53 @@ class Display:
     def scoring_untrained(self) -> None:
         self.say("Scoring the untrained model, once for all the cells that share it.")
 
-    def stopping(self) -> None:
-        self.say("Stopping after this step, with a checkpoint. A second Ctrl-C stops at once.")
+    def stopping(self, out_of_time: bool) -> None:
+        why = "The budget has run out." if out_of_time else "A second Ctrl-C stops at once."
+        self.say(f"Stopping after this step, with a checkpoint. {why}")
 
     def held_elsewhere(self, cell: Cell) -> None:
         self.say(f"{self._heading(cell)}: another sweep is running it; waiting for its result.")
 
     def starting(self, cell: Cell, folder: CellFolder) -> None:
-        if any(folder.checkpoints.glob("step-*")):
+        if any(folder.checkpoints.glob("step-*")) and not self._round:
             self.say(f"{self._heading(cell)}: resuming from its checkpoint")
         self._last_line = time.monotonic()
 
-    def follow(self, cell: Cell, folder: CellFolder) -> None:
+    def follow(self, cell: Cell, folder: CellFolder, share: float) -> None:
         if cell not in self._running:
-            self._running[cell] = CellWatch(folder), self._bars.add_task(self._label(cell), total=1, detail="")
+            last_step = partial(cell.pause_step, share)
+            self._running[cell] = (
+                CellWatch(folder, last_step),
+                self._bars.add_task(self._label(cell), total=1, detail=""),
+            )
             if cell.spec.log_every and cell not in self._trials:
                 self._step_logs[cell] = StepLog(folder, cell.spec.log_every)
 
     def refresh(self) -> None:
         if not self._running:
             return
-        watches, cells = [watch for watch, _ in self._running.values()], max(len(self._labels), self._ended + 1)
+        watches, cells = [watch for watch, _ in self._running.values()], max(self._size, self._ended + 1)
         for watch in watches:
             watch.look()
         after = max(0, cells - self._ended - len(watches)) / len(watches)
         sweep_left = sweep_seconds_left(watches[-1], self._durations, after)
         self._bars.update(
             self._sweep_bar,
-            description="Sweep",
+            description=self._round or "Sweep",
             total=cells,
             completed=self._ended + sum(watch.share for watch in watches),
             detail=f"cell {self._ended + 1}/{cells}{_time_left(sweep_left, '')}",
-            visible=cells > 1,
+            visible=cells > 1 or bool(self._round),
         )
         says = not self._console.is_terminal and time.monotonic() - self._last_line >= _PLAIN_LINE_EVERY_SEC
         for cell, (watch, bar) in self._running.items():
             self._say_steps(cell)
-            is_trial = cell in self._trials  # It ends by the clock, so its steps tell nothing of the time left.
+            is_trial = cell in self._trials or cell.request.timed_for  # It ends by the clock, not by its steps.
             doing = watch.phase if is_trial else _doing(watch)
             self._bars.update(bar, completed=watch.share, detail=doing)
             if says and not is_trial:
                 self._last_line = time.monotonic()
-                self.say(f"{self._heading(cell)}: {doing}{_time_left(sweep_left, ' in all') if cells > 1 else ''}")
+                self.say(f"{self._heading(cell)}: {doing}{_time_left(sweep_left, self._scope) if cells > 1 else ''}")
         self._bars.refresh()
 
     def ended(self, cell: Cell, result: Result, skipped: bool) -> None:
@@ -165,21 +191,26 @@ class Display:
             found = f"{show_figure(speed)} tokens/s" if speed and result.status == "ok" else result.status
             self.say(f"{self._heading(cell)}: {found}{', as found earlier' * skipped}")
             return
+        if skipped and self._round:
+            return
+        speed, to_come = result.metrics["tokens_per_sec"], self._size - self._ended - 1
         if skipped:
             self.say(f"{self._heading(cell)}: skipped, already done{_other_versions(result, cell)}")
-        elif result.status == "ok":
+        elif result.status in ("ok", "pruned"):
             self._durations.append(seconds)
-            loss, speed = result.metrics["eval_loss"], result.metrics["tokens_per_sec"]
-            to_come = len(self._labels) - self._ended - 1
             self.say(
-                f"{self._heading(cell)}: ok in {show_duration(seconds)}, held-out loss {loss:.4f}"
+                f"{self._heading(cell)}: {_reached(result, seconds)}"
                 + ("" if (right := result.metrics["accuracy"]) is None else f", accuracy {right:.1%}")
                 + (f", {show_figure(speed)} tokens/s" if speed else "")
-                + (_time_left(to_come * fmean(self._durations) / at_once, " in all") if to_come > 0 else "")
+                + (_time_left(to_come * fmean(self._durations) / at_once, self._scope) if to_come > 0 else "")
             )
         else:
             self.say(f"{self._heading(cell)}: {result.status}. {result.error}", "red")
         self._ended += 1
+
+    @property
+    def _scope(self) -> str:
+        return " in this round" if self._round else " in all"
 
     def _say_steps(self, cell: Cell) -> None:
         for line in self._step_logs[cell].new_lines() if cell in self._step_logs else ():
@@ -194,7 +225,15 @@ class Display:
     def _heading(self, cell: Cell) -> str:
         if cell in self._trials:
             return f"Trial {self._label(cell)}"
-        return f"[{self._ended + 1}/{max(len(self._labels), self._ended + 1)}] {self._label(cell)}"
+        return f"[{self._ended + 1}/{max(self._size, self._ended + 1)}] {self._label(cell)}"
+
+
+def _reached(result: Result, seconds: float) -> str:
+    if result.timed_for:
+        return f"only timed, in {show_duration(seconds)}"
+    if result.status == "pruned":
+        return f"paused after step {result.pauses[-1].step}, held-out loss {result.pauses[-1].eval_loss:.4f}"
+    return f"ok in {show_duration(seconds)}, held-out loss {result.metrics['eval_loss']:.4f}"
 
 
 def _doing(watch: CellWatch) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from statistics import fmean
 
 from lexp.results.folder import CellFolder
@@ -11,10 +12,11 @@ _RECENT_STEPS = 50
 
 
 class CellWatch:
-    def __init__(self, folder: CellFolder) -> None:
+    def __init__(self, folder: CellFolder, last_step: Callable[[int], int] = int) -> None:
+        """`last_step` takes the cell's steps, and gives the one at which it will pause or end."""
         self.phase = "starting"
         self.steps: int | None = None
-        self._folder = folder
+        self._folder, self._last_step = folder, last_step
         self._tail = Tail(folder.steps_file)
         self._recent: deque[Line] = deque(maxlen=_RECENT_STEPS)
         self._started = time.monotonic()
@@ -40,7 +42,9 @@ class CellWatch:
     @property
     def seconds_left(self) -> float | None:
         times = [line["step_time_sec"] for line in self._recent if not line["warmup"]]
-        return fmean(times) * (self.steps - self.latest["step"]) if times and self.steps else None
+        if not (times and self.steps):
+            return None
+        return float(fmean(times) * max(0, self._last_step(self.steps) - self.latest["step"]))
 
 
 def sweep_seconds_left(watch: CellWatch, durations: list[float], cells_after: float) -> float | None:

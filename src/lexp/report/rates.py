@@ -1,0 +1,162 @@
+"""Group rows into settings, and choose each setting's learning rate by held-out loss. Test scores play no part."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import NamedTuple
+
+from lexp.report.entries import RATE_KEYS, Entry
+from lexp.results.labels import label
+
+_TRIED = ("ok", "pruned", "diverged")
+_NAMED = 3
+
+
+class RatePoint(NamedTuple):
+    """How one learning rate of a setting did."""
+
+    rate: float
+    entry: Entry
+    """Its row that got furthest."""
+    loss: float | None
+    """On the seeds that the setting's finished rates share, or where it was stopped."""
+    diverged: int
+    """How many of its seeds diverged."""
+
+
+@dataclass(eq=False)
+class Setting:
+    """The rows that differ only in learning rate and seed, however they ended."""
+
+    entries: list[Entry]
+
+    @property
+    def label(self) -> str:
+        own = {key: value for key, value in self.shown.settings.items() if key not in ("seed", *RATE_KEYS)}
+        return label(own) or f"method={self.shown.method}"
+
+    @cached_property
+    def finished(self) -> list[Entry]:
+        """The rows whose held-out loss may be ranked."""
+        return [
+            entry
+            for entry in self.entries
+            if entry.ok and entry.has("eval_loss") and not entry.first.source
+            if "global_batch_asked" not in entry.first.environment and not entry.first.spec.get("trial")
+        ]
+
+    @cached_property
+    def rates(self) -> list[float]:
+        """Those that were tried, in order. One that was pruned or diverged counts."""
+        return sorted({entry.rate for entry in self.entries if entry.rate and entry.first.status in _TRIED})
+
+    @cached_property
+    def is_auto(self) -> bool:
+        """Whether `lr=auto` tuned it. A sweep over `lr_scale` may reuse such a cell, and is still no search."""
+        return any(run.result.lr_auto and "lr_scale" not in run.typed for entry in self.entries for run in entry.runs)
+
+    @cached_property
+    def is_searched(self) -> bool:
+        return self.is_auto or any(entry.first.status == "pruned" for entry in self.entries)
+
+    @property
+    def is_unsettled(self) -> bool:
+        return any(e.first.undecided or (e.first.lr_auto and e.first.status == "interrupted") for e in self.entries)
+
+    @cached_property
+    def chosen(self) -> Entry | None:
+        """The finished row at the best rate. A rate at which more seeds diverged loses, whatever its survivors did."""
+        if not self.finished:
+            return None
+        fewest = min(len(self.diverged_at(entry.rate)) for entry in self.finished)
+        steady = [entry for entry in self.finished if len(self.diverged_at(entry.rate)) == fewest]
+        shared = _shared_seeds(steady)
+        best, *others = sorted(steady, key=lambda entry: _loss(entry, shared))
+        for other in others:  # Two rates may share more seeds than all of them do.
+            both = _shared_seeds([best, other])
+            best = other if _loss(other, both) < _loss(best, both) else best
+        return best
+
+    @cached_property
+    def shown(self) -> Entry:
+        """The row that stands for it: the chosen one, or else the one that got furthest."""
+        return self.chosen or min(self.entries, key=_progress)
+
+    @property
+    def is_at_edge(self) -> bool:
+        return self.chosen is not None and len(self.rates) > 1 and self.chosen.rate in (self.rates[0], self.rates[-1])
+
+    def diverged_at(self, rate: float | None) -> set[int]:
+        return {e.runs[0].seed for e in self.entries if e.first.status == "diverged" and e.rate == rate}
+
+    def lost_seeds(self, entry: Entry) -> set[int]:
+        """The seeds that count against a row: those that diverged at its rate, or at another and never ran at its."""
+        anywhere = {other.runs[0].seed for other in self.entries if other.first.status == "diverged"}
+        return self.diverged_at(entry.rate) | (anywhere - {run.seed for run in entry.runs})
+
+    @cached_property
+    def points(self) -> list[RatePoint]:
+        shared, found = _shared_seeds(self.finished), []
+        for rate in sorted({entry.rate for entry in self.entries if entry.rate}):
+            entry = min((e for e in self.entries if e.rate == rate), key=lambda e: (e is not self.chosen, _progress(e)))
+            stopped = entry.stop.eval_loss if entry.stop else None
+            loss = _loss(entry, shared) if entry.ok and entry.has("eval_loss") else stopped
+            found.append(RatePoint(rate, entry, loss, len(self.diverged_at(rate))))
+        return found
+
+
+def group_settings(entries: Sequence[Entry]) -> list[Setting]:
+    """In the order of their first rows. A cell that ended early joins a setting on the conditions that it recorded."""
+    groups: dict[object, list[list[Entry]]] = {}
+    for entry in sorted(entries, key=lambda entry: -len(entry.runs[0].conditions)):
+        run = entry.runs[0]
+        alike = groups.setdefault(entry if run.result.source else run.setting_key, [])
+        if group := next((g for g in alike if run.conditions.items() <= g[0].runs[0].conditions.items()), None):
+            group.append(entry)
+        else:
+            alike.append([entry])
+    order = {entry: position for position, entry in enumerate(entries)}
+    settings = [Setting(sorted(group, key=order.__getitem__)) for alike in groups.values() for group in alike]
+    return sorted(settings, key=lambda setting: order[setting.entries[0]])
+
+
+def untuned_settings(settings: Sequence[Setting]) -> list[Setting]:
+    """Those that ran at one learning rate only, if methods or optimizers are being compared."""
+    tried = [s for s in settings if s.rates and not (s.shown.first.source or s.shown.first.spec.get("trial"))]
+    ways = {
+        repr(sorted(item for item in s.shown.runs[0].settings.items() if item[0].startswith(("method", "optimizer"))))
+        for s in tried
+    }
+    return [setting for setting in tried if len(setting.rates) == 1] if len(ways) > 1 else []
+
+
+def tuning_warnings(settings: Sequence[Setting]) -> list[str]:
+    warnings = []
+    if at_edge := [setting.shown.label for setting in settings if setting.is_at_edge]:
+        warnings.append(
+            f"The best learning rate is the lowest or highest tried, so a better one may exist: {some_of(at_edge)}."
+        )
+    if len({"auto" if setting.is_auto else len(setting.rates) for setting in settings if setting.chosen}) > 1:
+        warnings.append("The tuning is unequal: some settings were tried at more learning rates than others.")
+    return warnings
+
+
+def some_of(names: Sequence[str]) -> str:
+    return "; ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+
+
+def _shared_seeds(entries: Sequence[Entry]) -> set[int]:
+    return set.intersection(*({run.seed for run in entry.runs} for entry in entries)) if entries else set()
+
+
+def _loss(entry: Entry, seeds: Collection[int]) -> float:
+    """The mean held-out loss on these seeds, or on all of the row's if none is given."""
+    return fmean(run.result.metrics["eval_loss"] or 0 for run in entry.runs if run.seed in seeds or not seeds)
+
+
+def _progress(entry: Entry) -> tuple[float, ...]:
+    """Sorts finished rows first, and then stopped ones by how far they got and how well."""
+    if entry.ok:
+        return 0, entry.value("eval_loss") if entry.has("eval_loss") else 0
+    return (1, -entry.stop.step, not entry.first.undecided, entry.stop.eval_loss) if entry.stop else (2,)

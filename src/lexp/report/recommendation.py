@@ -1,0 +1,111 @@
+"""Choose the one setting to recommend, and find the cheaper ones that are worth knowing of."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from lexp.report.comparison import Comparison
+from lexp.report.entries import RATE_KEYS, Entry
+from lexp.report.ranking import MIN_MEMORY_GAP, MIN_SPEED_GAP, noise_in_speed, relative_gap, speeds_differ
+from lexp.results.labels import label
+from lexp.results.record import Pause
+
+LIMITED = "memory_reserved_max_bytes"
+"""What `memory_limit` caps."""
+SPEED, MEMORY = "tokens_per_sec", "memory_peak_bytes"
+
+
+class Choice(NamedTuple):
+    """A way to train: one row's costs and another's quality. They are the same row unless `row` was only timed."""
+
+    row: Entry
+    trained: Entry
+
+    @property
+    def label(self) -> str:
+        return label(
+            self.row.settings | {key: self.trained.settings[key] for key in RATE_KEYS & self.row.settings.keys()}
+        )
+
+    def fits(self, limit: int | None) -> bool:
+        return limit is None or (self.row.has(LIMITED) and self.row.value(LIMITED) <= limit)
+
+
+class Recommendation(NamedTuple):
+    choice: Choice
+    best: Choice
+    """The best in quality of those that fit."""
+    equals: list[Choice]
+    """Those that fit and are the same as `best` in quality, with `best` first."""
+
+
+def limit_of(comparison: Comparison) -> int | None:
+    """The cells' own `memory_limit`, if they agree on one."""
+    limits = {entry.first.spec.get("memory_limit") for entry in comparison.entries if not entry.first.source}
+    return limits.pop() if len(limits) == 1 else None
+
+
+def choices(comparison: Comparison) -> list[Choice]:
+    """Best quality first. A row that was only timed follows the row that trained in its place."""
+    timed: dict[Entry, list[Entry]] = {}
+    for entry in comparison.entries:
+        if entry.ok and entry.is_timed and (trained := comparison.trained_for(entry)):
+            timed.setdefault(trained, []).append(entry)
+    return [Choice(row, entry) for entry in comparison.ranking for row in (entry, *timed.get(entry, ()))]
+
+
+def recommend(comparison: Comparison, limit: int | None = None) -> Recommendation | None:
+    """Of the best that fits and its equals in quality, the fastest; or the smallest of those about as fast."""
+    if not (fitting := [choice for choice in choices(comparison) if choice.fits(limit)]):
+        return None
+    best = fitting[0]
+
+    def is_equal(entry: Entry) -> bool:
+        return entry is best.trained or (
+            entry not in comparison.lost_seeds and comparison.tests.is_tied(entry, best.trained)
+        )
+
+    equals = [choice for choice in fitting if is_equal(choice.trained)]
+    cheapest = _near_the_best(_near_the_best(equals, SPEED, max, MIN_SPEED_GAP), MEMORY, min, MIN_MEMORY_GAP)
+    return Recommendation(cheapest[0], best, equals)
+
+
+def trade_offs(comparison: Comparison, metric: str) -> list[Choice]:
+    """The settings that are faster, or smaller, than every better one, each in its cheapest form."""
+    forms: dict[str, list[Choice]] = {}
+    for choice in choices(comparison):
+        if choice.row.has(metric) and choice.trained not in comparison.lost_seeds:
+            forms.setdefault(choice.trained.training_key, []).append(choice)
+    found: list[Choice] = []
+    record: Entry | None = None
+    sign = -1 if metric == SPEED else 1
+    for same in forms.values():
+        choice = min(same, key=lambda each: sign * each.row.value(metric))
+        if record is None or sign * choice.row.value(metric) < sign * record.value(metric):
+            found += [choice] if record and _differ(choice.row, record, metric) else []
+            record = choice.row
+    return found
+
+
+def leader_so_far(comparison: Comparison, limit: int | None = None) -> tuple[Entry, Pause] | None:
+    """Of the cells that are only paused, the one with the lowest held-out loss at the latest pause that they share."""
+    paused = [entry for entry in comparison.entries if entry.stop and entry.first.undecided]
+    paused = [entry for entry in paused if not entry.has(LIMITED) or Choice(entry, entry).fits(limit)]
+    if len({entry.first.environment.get("held_out") for entry in paused}) != 1:
+        return None
+    shared = min(len(entry.first.pauses) for entry in paused) - 1
+    return min(((entry, entry.first.pauses[shared]) for entry in paused), key=lambda found: found[1].eval_loss)
+
+
+def _near_the_best(
+    among: Sequence[Choice], metric: str, best_of: Callable[[list[float]], float], gap: float
+) -> Sequence[Choice]:
+    if not (measured := [choice for choice in among if choice.row.has(metric)]):
+        return among
+    best = best_of([choice.row.value(metric) for choice in measured])
+    return [choice for choice in measured if relative_gap(choice.row.value(metric), best) <= gap]
+
+
+def _differ(first: Entry, second: Entry, metric: str) -> bool:
+    if metric == SPEED:
+        return speeds_differ(*((entry.value(SPEED), noise_in_speed(entry)) for entry in (first, second)))
+    return relative_gap(first.value(metric), second.value(metric)) > MIN_MEMORY_GAP

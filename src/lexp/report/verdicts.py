@@ -1,0 +1,134 @@
+"""Test rows against the top one: worse, the same within a margin, or too little evidence to say."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from itertools import product
+from typing import Literal, NamedTuple
+
+from lexp.report import statistics
+from lexp.report.entries import Entry
+from lexp.report.ranking import relative_gap
+from lexp.report.statistics import Difference, Estimate, Noise, Spread
+
+Verdict = Literal["best", "tied", "inconclusive", "worse", "unstable", "other rate"]
+
+LOSS_MARGIN = 0.01
+"""Held-out losses within this share of the better one are the same."""
+ACCURACY_MARGIN = 0.02
+
+# Two one-sided tests at 5% are a 90% interval that lies inside the margin.
+_EQUIVALENCE_LEVEL = 2 * (1 - statistics.CONFIDENCE)
+# With one seed, this share of the loss stands in for the seeds' noise.
+_MIN_GAP_OF_ONE_SEED = 5e-3
+# Agreeing on a few questions proves little, so the equivalence test adds this many imagined disagreements.
+_DISAGREEMENTS = 4
+_TIMES_THE_EXAMPLES = (1, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 25, 40, 60, 100, 200, 500, 1000)
+_SEEDS = (3, 5, 7, 10, 15, 20, 30, 50, 100)
+
+
+class MoreEvidence(NamedTuple):
+    """Roughly what would settle an inconclusive verdict, if the gap stayed as it is."""
+
+    examples: int
+    seeds: int
+
+
+class Tests:
+    """The verdicts of rows that are ranked best first, on `accuracy` or `eval_loss`."""
+
+    def __init__(self, ranking: Sequence[Entry], quality: str) -> None:
+        self._quality, self._ranking = quality, ranking
+        self._scores = cache(Entry.marks if quality == "accuracy" else Entry.losses)
+        self._difference = cache(self._paired)
+        self._spreads = self._distinct_spreads() if len(ranking) > 1 else []
+        self.verdicts: dict[Entry, Verdict] = {}
+        self.gaps: dict[Entry, Estimate] = {}
+        """Each row's quality minus the top one's."""
+        if len(ranking) > 1:
+            self._judge(ranking[0], ranking[1:])
+
+    def is_tied(self, entry: Entry, best: Entry) -> bool:
+        """Whether the two are shown to be the same within the margin."""
+        if not (entry.has("eval_loss") and best.has("eval_loss")) or entry.first.source:
+            return False
+        if (found := self._difference(entry, best)) and found.noise and self._is_within(best, found, found.noise):
+            return True
+        # Rows that compute the same thing need no test, as long as their losses bear that out.
+        losses_agree = relative_gap(entry.value("eval_loss"), best.value("eval_loss")) <= LOSS_MARGIN
+        return losses_agree and self.verdicts.get(entry) != "worse" and entry.training_key == best.training_key
+
+    def more_evidence(self, entry: Entry) -> MoreEvidence | None:
+        """The smallest larger experiment that would call an inconclusive row `worse` or `tied`."""
+        if self.verdicts.get(entry) != "inconclusive" or entry is (best := self._ranking[0]):
+            return None
+        if (found := self._difference(entry, best)) is None or found.noise is None:
+            return None
+        level = statistics.next_level(len(self._ranking), list(self.verdicts.values()).count("worse"))
+        examples, seeds = found.noise.examples.freedom + 1, min(len(entry.runs), len(best.runs))
+        more_seeds = [count for count in _SEEDS if count > seeds and found.noise.per_seed.variance]
+        # Scoring more examples is cheaper than training more seeds.
+        plans = sorted(product(_TIMES_THE_EXAMPLES, [seeds, *more_seeds]), key=lambda p: math.sqrt(p[0]) * p[1])
+        for times, count in plans[1:]:
+            noise = found.noise.with_more(times, count if count > seeds else None)
+            is_worse = abs(found.estimate.value) > noise.reach(level) and self._matters(entry, best, count)
+            if is_worse or self._is_within(best, found, noise):
+                return MoreEvidence(math.ceil(float(f"{examples * (times - 1):.2g}")), count - seeds)
+        return None
+
+    def _judge(self, best: Entry, others: Sequence[Entry]) -> None:
+        differences = [self._difference(entry, best) for entry in others]
+        behind = statistics.behind_the_best([found.p_value if found else 1 for found in differences])
+        for entry, found, is_behind in zip(others, differences, behind, strict=True):
+            if found:
+                self.gaps[entry] = found.estimate
+            is_worse = is_behind and self._matters(entry, best, min(len(entry.runs), len(best.runs)))
+            self.verdicts[entry] = "worse" if is_worse else "inconclusive"
+            if self.is_tied(entry, best):
+                self.verdicts[entry] = "tied"
+        seen = set(self.verdicts.values())
+        self.verdicts[best] = "tied" if "tied" in seen else "inconclusive" if "inconclusive" in seen else "best"
+
+    def _paired(self, entry: Entry, best: Entry) -> Difference | None:
+        own, reference = self._scores(entry), self._scores(best)
+        if own is None or reference is None:
+            return None
+        # Rows further down are left out, since a bad setting's seeds vary far more than a good one's.
+        pair, place = (entry.training_key, best.training_key), self._ranking.index(entry)
+        others = [(rank, spread) for rank, key, spread in self._spreads if key not in pair]
+        above = [spread for rank, spread in others if rank < place]
+        has_own = max(len(own), len(reference)) > 1
+        return statistics.paired(own, reference, above if above or has_own else [spread for _, spread in others])
+
+    def _distinct_spreads(self) -> list[tuple[int, str, Spread]]:
+        """The rank, key and spread of each row with several seeds. Rows that compute the same thing count once."""
+        found: dict[str, tuple[int, str, Spread]] = {}
+        for rank, entry in enumerate(self._ranking):
+            if (scores := self._scores(entry)) is not None and (spread := statistics.spread_of(scores)):
+                found.setdefault(entry.training_key, (rank, entry.training_key, spread))
+        return list(found.values())
+
+    def _is_within(self, best: Entry, found: Difference, noise: Noise) -> bool:
+        gap, reach = abs(found.estimate.value), noise.reach(_EQUIVALENCE_LEVEL)
+        if self._quality != "accuracy":
+            return gap + reach <= LOSS_MARGIN * best.value("eval_loss")
+        amount, freedom = noise.examples
+        padded = noise.examples._replace(amount=amount + _DISAGREEMENTS / (freedom + 1) ** 2)
+        return gap + noise._replace(examples=padded).reach(_EQUIVALENCE_LEVEL) <= ACCURACY_MARGIN
+
+    def _matters(self, entry: Entry, best: Entry, seeds: int) -> bool:
+        if self._quality == "accuracy":
+            return True
+        # A paired test would find even rounding significant.
+        least = _MIN_GAP_OF_ONE_SEED if seeds == 1 else 1e-4
+        return relative_gap(entry.value("eval_loss"), best.value("eval_loss")) > least
+
+
+def show_margin(quality: str) -> str:
+    return f"{100 * ACCURACY_MARGIN:g} points" if quality == "accuracy" else f"{LOSS_MARGIN:.0%}"
+
+
+def show_evidence(more: MoreEvidence, quality: str) -> str:
+    """Such as `200 more questions and 2 more seeds`."""
+    counts = {"question" if quality == "accuracy" else "held-out example": more.examples, "seed": more.seeds}
+    return " and ".join(f"{count:,} more {what}{'s' * (count > 1)}" for what, count in counts.items() if count)

@@ -1,0 +1,1 @@
+"""Search for learning rates and settings: `lr=auto` and `search=race`."""

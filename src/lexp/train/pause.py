@@ -1,0 +1,61 @@
+"""Pause a cell where a search wants to look at it: take a checkpoint, measure the held-out loss, and end."""
+
+import math
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lexp.callbacks import MemoryMonitor
+from lexp.evaluation.losses import losses_on
+from lexp.results import lines
+from lexp.results.folder import CellFolder
+from lexp.results.pace import speed_noise, timed_steps
+from lexp.results.record import Pause
+from lexp.spec.schedule import pause_step
+from lexp.train.checkpoints import Checkpoints
+from lexp.train.outcome import DivergedError
+from lexp.train.status import CellStatus
+
+
+class PausedError(Exception):
+    pass
+
+
+class PauseForSearch(Callback):
+    """It evaluates after the checkpoint and outside Lightning's loop, so nothing that trains on can tell."""
+
+    def __init__(
+        self, share: float, folder: CellFolder, status: CellStatus, checkpoints: Checkpoints, memory: MemoryMonitor
+    ) -> None:
+        self._share, self._folder, self._status = share, folder, status
+        self._checkpoints, self._memory = checkpoints, memory
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        step, total = trainer.global_step, pl_module.steps.total
+        if step < pause_step(pl_module.spec, self._share, total, pl_module.first_step):
+            return
+        self._checkpoints.save(trainer)
+        self._checkpoints.keep_latest(1)
+        self._status.enter("evaluating")
+        pl_module.zero_grad()
+        pl_module.eval()
+        loss = losses_on(pl_module.forward_pass, pl_module.val_dataloader(), pl_module.engine).mean
+        if not math.isfinite(loss):
+            raise DivergedError(f"The held-out loss was {loss} at step {step}. Try a lower lr.")
+        draft = self._status.draft
+        if all(pause.step < step for pause in draft.pauses):
+            draft.pauses.append(self._measured(step, total, loss))
+        draft.undecided = True
+        raise PausedError(f"Paused after step {step} of {total}, for the search to decide.")
+
+    def _measured(self, step: int, total: int, loss: float) -> Pause:
+        timed = timed_steps(lines.read(self._folder.steps_file))
+        seconds, noise = sum(line["step_time_sec"] for line in timed), speed_noise(timed)
+        return Pause(
+            step=step,
+            steps=total,
+            eval_loss=loss,
+            tokens_per_sec=sum(line["tokens"] for line in timed) / seconds if seconds else None,
+            speed_noise=noise if math.isfinite(noise) else None,
+            memory_peak_bytes=int(self._memory.summary()["memory_peak_bytes"] or 0) or None,
+        )

@@ -1,0 +1,125 @@
+"""The rule of a search, on curves whose answer is known."""
+
+import math
+
+import pytest
+
+from lexp.sweep.search.race import FIRST_RUNGS, Cost, Entrant, Race, Reading, Run
+
+LADDER = {rung: 1e-4 * 3.0**rung for rung in range(-8, 11)}
+USUAL = Cost(memory=100, speed=100, speed_noise=0.01)
+
+
+def bowl(best, floor=1.0):
+    """The loss rises by a third with each rung away from the best."""
+    return lambda run, share: floor * (1 + abs(run.rung - best) / 3) * (2 - share)
+
+
+class Curves:
+    def __init__(self, *curves, costs=(), fields=(), seeds=3, drops_settings=True, first=FIRST_RUNGS, ladder=LADDER):
+        self.curves, self.costs, self.fields = curves, dict(costs), dict(fields)
+        self.trained, self.reasons = {}, {}
+        self.race = Race([Entrant(f"s{n}", ladder, first, seeds) for n in range(len(curves))], self, drops_settings)
+        self.race.run()
+
+    def measure(self, runs, share):
+        assert all(self.trained.get(run, 0) < share for run in runs)
+        self.trained |= dict.fromkeys(runs, share)
+        return [self.reading(run, self.curves[run.setting](run, share)) for run in runs]
+
+    def reading(self, run, loss):
+        costs = tuple(self.costs.get(run.setting, [USUAL]))
+        return loss if isinstance(loss, Reading) else Reading(loss, self.fields.get(run.setting), costs)
+
+    def prune(self, run, reason):
+        self.reasons[run] = reason
+
+    def seeds(self, setting):
+        return len({run.seed for run, share in self.trained.items() if run.setting == setting and share == 1})
+
+
+@pytest.mark.parametrize("best", [-6, -1, 0, 1, 2, 3, 8])
+def test_the_best_rate_is_found_and_bracketed_however_far_from_the_default(best):
+    found = Curves(bowl(best))
+    assert found.race.chosen == {0: best}
+    assert {Run(0, best - 1), Run(0, best + 1)} <= found.trained.keys()
+    assert [run for run, share in found.trained.items() if share == 1] == [Run(0, best, seed) for seed in range(3)]
+    assert found.reasons.keys() == {run for run, share in found.trained.items() if share < 1}
+
+
+def test_a_high_rate_that_looks_worse_until_the_decay_is_kept():
+    losses = {2: {1 / 8: 3.0, 1 / 4: 2.0, 1 / 2: 1.3, 1: 1.0}, 3: {1 / 8: 3.6, 1 / 4: 2.2, 1 / 2: 1.35, 1: 0.9}}
+    assert Curves(lambda run, share: losses.get(run.rung, {}).get(share, 9 + abs(run.rung - 2))).race.chosen == {0: 3}
+
+
+def test_it_goes_lower_while_every_rate_diverges_and_higher_while_none_learns():
+    assert Curves(lambda run, share: math.inf if run.rung > -3 else bowl(-3)(run, share)).race.chosen == {0: -3}
+    assert Curves(lambda run, share: min(2.5, bowl(7)(run, 1))).race.chosen == {0: 7}
+
+
+def test_a_setting_that_cannot_run_is_not_tried_at_other_rates():
+    found = Curves(lambda run, share: Reading(math.inf, broke=True), bowl(1))
+    assert found.race.chosen == {1: 1}
+    assert [run.rung for run in found.trained if run.setting == 0] == list(FIRST_RUNGS)
+
+
+def test_listed_rates_are_the_only_ones_tried():
+    found = Curves(bowl(5), first=(0, 1), ladder={0: 1e-4, 1: 1e-3})
+    assert found.race.chosen == {0: 1}
+    assert {run.rung for run in found.trained} == {0, 1}
+
+
+def test_a_lone_cell_is_never_paused():
+    found = Curves(lambda run, share: 1 / (share == 1), first=(0,), ladder={0: 1e-4}, seeds=1)
+    assert found.trained == {Run(0, 0): 1}
+
+
+def test_seeds_go_to_those_in_contention_and_a_hopeless_setting_stops():
+    found = Curves(bowl(1, 3.0), bowl(1, 1.0), bowl(2, 1.01))
+    assert [found.seeds(setting) for setting in range(3)] == [0, 3, 3]
+    assert "against" in found.reasons[Run(0, 1)]
+    assert "s1" in found.reasons[Run(0, 1)]
+
+
+def test_without_a_race_every_setting_gets_every_seed():
+    found = Curves(bowl(1, 3.0), bowl(1), drops_settings=False)
+    assert [found.seeds(setting) for setting in range(2)] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("costs", "finishes"),
+    [
+        ([USUAL._replace(memory=90)], True),
+        ([USUAL._replace(speed=130)], True),
+        ([USUAL, USUAL._replace(memory=90, speed=50)], True),
+        ([USUAL._replace(speed_noise=None)], True),
+        ([USUAL._replace(speed=130, speed_noise=0.3)], False),
+        ([USUAL._replace(memory=110, speed=105)], False),
+    ],
+)
+def test_a_worse_setting_finishes_only_if_it_is_smaller_or_faster(costs, finishes):
+    assert Curves(bowl(1, 3.0), bowl(1), costs={0: costs}).seeds(0) == finishes
+
+
+def test_being_smaller_than_only_some_of_the_better_ones_is_not_enough():
+    costs = {0: [USUAL._replace(memory=90)], 1: [USUAL._replace(memory=50)]}
+    found = Curves(bowl(1, 9.0), bowl(1, 3.0), bowl(1), costs=costs)
+    assert [found.seeds(setting) for setting in range(3)] == [0, 1, 3]
+
+
+def test_losses_on_other_data_do_not_compete():
+    found = Curves(bowl(1, 3.0), bowl(1), fields={0: "other tokens"})
+    assert [found.seeds(setting) for setting in range(2)] == [3, 3]
+
+
+def test_a_diverged_seed_costs_the_rate_and_reopens_the_contest():
+    found = Curves(lambda run, share: math.inf if run == Run(0, 2, 1) else bowl(2)(run, share), bowl(1, 1.08))
+    assert found.race.chosen == {0: 1, 1: 1}
+    assert list(found.race.live) == [1]
+    assert found.seeds(1) == 3
+
+
+def test_a_cell_that_a_grid_had_finished_still_competes():
+    found = Curves(lambda run, share: None if run.rung == 0 and share < 1 else bowl(0)(run, share), bowl(1, 1.5))
+    assert found.race.chosen[0] == 0
+    assert found.seeds(0) == 3
