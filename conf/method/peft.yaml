@@ -1,4 +1,4 @@
-# Any other PEFT type: method=peft method.args.peft_type=HRA method.args.r=8. Tune its rate with lr_scale.
+# Any other PEFT type: method=peft method.args.peft_type=HRA method.args.r=8. Tune its rate with lr=auto.
 _target_: lexp.methods.adapter.Peft
 args:
   peft_type: ???

@@ -74,12 +74,12 @@ def test_accuracy_intervals_cover_the_truth(skill, seeds, questions, seed_spread
 
 
 @pytest.mark.parametrize(("seeds", "questions", "seed_spread"), CASES)
-def test_equal_methods_are_tied(seeds, questions, seed_spread):
+def test_equal_methods_are_seldom_told_apart(seeds, questions, seed_spread):
     draw, split = np.random.default_rng(1), 0
     for _ in range(TRIALS):
         difficulty = draw.normal(0, 2, questions)
         split += statistics.paired(*(answers(draw, difficulty, 0, seeds, seed_spread) for _ in "ab")).p_value < 0.05
-    assert 0.01 <= split / TRIALS <= 0.07
+    assert 0 < split / TRIALS <= 0.06
 
 
 @pytest.mark.parametrize(("seeds", "seed_spread"), [(1, 0), (3, 0.01), (3, 0.1)])

@@ -8,23 +8,11 @@ import yaml
 
 from support.faults import fault
 from support.project import wait_until
+from support.searches import assert_same_search
 
 SMALL = "model=tiny steps=16 data.train_size=16 data.eval_size=4"
 # With no weight decay to speak of and almost no gradient, the second is hopeless, and costs just what the first does.
 LISTED = f"-m {SMALL} method=full optimizer=sgd clip=1,1e-6 lr=0.01,0.5 seed=0,1"
-
-
-def story(project, output_dir="multirun"):
-    """What a search decided. A hopeless setting goes on if its timing is too noisy to call it no faster."""
-    return {
-        (spec["clip"], spec["lr"], spec["seed"]): (
-            cell.result["status"],
-            [(pause["step"], pytest.approx(pause["eval_loss"], rel=1e-4)) for pause in cell.result["pauses"]],
-            pytest.approx(cell.series("loss"), rel=1e-4),
-        )
-        for cell in project.cells(output_dir)
-        if (spec := cell.result["spec"])["clip"] == 1
-    }
 
 
 def modified(project):
@@ -150,7 +138,7 @@ def test_a_search_ends_the_same_after_a_budget_or_without_its_checkpoints(projec
 
     assert "paused_disk" in project.succeed(f"{command} paused_disk=1").err
     assert not list(project.path.glob("multirun/*/checkpoints/*"))
-    assert story(project) == story(project, "straight")
+    assert_same_search(project, "straight")
     assert not any(cell.result["undecided"] for cell in project.cells())
 
 
@@ -164,7 +152,7 @@ def test_a_search_ends_the_same_after_a_kill(project):
     os.killpg(sweep.pid, signal.SIGKILL)
     sweep.communicate()
     project.succeed(command)
-    assert story(project) == story(project, "straight")
+    assert_same_search(project, "straight")
 
 
 @pytest.mark.sampled(2)
@@ -183,7 +171,7 @@ def test_a_search_ends_the_same_however_it_is_run(project, how):
     command = f"-m {SMALL} method=full batch=2 lr=1e-5,0.003 search=race"
     project.succeed(f"{command} output_dir=straight")
     project.succeed(f"{command} {how}")
-    assert story(project) == story(project, "straight")
+    assert_same_search(project, "straight")
 
 
 def test_a_budget_stops_a_grid_too(project):

@@ -11,6 +11,7 @@ from filelock import FileLock
 from support.faults import WHEREABOUTS, fault, whereabouts
 from support.layouts import MODEL, TASK, assert_same_training, write_task
 from support.project import wait_until
+from support.searches import assert_same_search
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("LEXP_TEST_SLURM" not in os.environ, reason="needs .ci/slurm")]
 
@@ -62,6 +63,16 @@ def test_each_cell_is_a_job_and_only_the_sweep_writes_to_mlflow(project, submit)
     assert {rank["slurm"][1] for rank in ranks} == {"first", "second"}
     assert not any(rank.get("mlflow") for rank in ranks)
     assert sorted(run.info.status for run in project.runs()) == ["FAILED", "FAILED", "FINISHED", "FINISHED"]
+
+
+def test_a_search_ends_as_it_does_on_one_machine(project, submit):
+    command = "-m model=tiny steps=16 data.train_size=16 data.eval_size=4 method=full lr=1e-5,0.003 search=race"
+    project.succeed(f"{command} output_dir=straight")
+    sweep = submit(command)
+    output = sweep.communicate(timeout=600)[0]
+    assert sweep.returncode == 0, output
+    assert_same_search(project, "straight")
+    assert sorted(run.info.status for run in project.runs()) == ["FINISHED"] * 2 + ["KILLED"] * 2
 
 
 @pytest.mark.exhaustive

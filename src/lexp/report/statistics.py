@@ -131,13 +131,16 @@ def paired(first: Scores, second: Scores, others: Sequence[Spread] = ()) -> Diff
     gap = float(gaps.mean())
     if len(gaps) < 2:
         return Difference(Estimate(gap), 1.0)
-    noise = _noise(_of_examples(gaps), [(len(scores), spread_of(scores)) for scores in (first, second)], others)
+    examples = _of_examples(gaps)
+    noise = _noise(examples, [(len(scores), spread_of(scores)) for scores in (first, second)], others)
     if _is_binary(first.mean(0)) and _is_binary(second.mean(0)):
         wins, losses = int((gaps > 0).sum()), int((gaps < 0).sum())
         p_value = min(1.0, 2 * special.bdtr(min(wins, losses), wins + losses, 0.5)) if wins + losses else 1.0
     else:
         p_value = noise.p_value(gap)
-    return Difference(_around(gap, _combined(noise.examples, noise.seeds)), float(p_value), noise)
+    # The test must hold far out in the tails. An interval at 95% can trust the examples for the seeds' scatter.
+    of_seeds = noise.seeds._replace(amount=max(0.0, noise.examples.amount + noise.seeds.amount - examples.amount))
+    return Difference(_around(gap, _combined(examples, of_seeds)), float(p_value), noise)
 
 
 def loss_scores(runs: Sequence[HeldOutLosses]) -> Scores:
