@@ -52,6 +52,8 @@ bench: install .venv-peers/.installed
 	$(BIN)/python benchmarks/plan_accuracy.py
 	$(BIN)/python benchmarks/plan_large.py
 	$(BIN)/python benchmarks/tune_grid.py
+	$(BIN)/python benchmarks/race_replay.py
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/race_time.py
 
 gpu:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py

@@ -1,10 +1,11 @@
 """Record the full grids that race_replay.py replays the search over: 8 methods × 7 learning rates × 3 seeds.
 
-It needs a folder with tinyshakespeare.txt, gsm8k/train.jsonl and banking77/train.csv.
+`--data` is a folder with tinyshakespeare.txt, gsm8k/train.jsonl and banking77/train.csv.
 """
 
 import argparse
 import json
+import os
 import shlex
 from contextlib import chdir
 from pathlib import Path
@@ -90,7 +91,7 @@ def verdict(entry: Entry, comparison: Comparison) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("--data", type=Path, default=Path(os.environ.get("LEXP_TEST_DATA", ""), "data"))
     parser.add_argument("work", type=Path, help="where the cells go; the same command continues there")
     parser.add_argument("--grids", nargs="+", choices=GRIDS, default=list(GRIDS))
     options = parser.parse_args()

@@ -60,6 +60,29 @@ def lexps_rule(replay: Replay) -> tuple[int, dict[int, int]]:
     return min(race.live, key=lambda setting: race.mean_loss(setting, len(replay.seeds))), race.chosen
 
 
+def optunas_rule(replay: Replay) -> tuple[int, dict[int, int]]:
+    """Its successive halving over every method and rate on one seed, at the same stops, in a random order."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    study = optuna.create_study(pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2))
+    runs = [Run(setting, rung) for setting, entrant in enumerate(replay.entrants()) for rung in entrant.rates]
+    random.Random(repr(replay.defaults)).shuffle(runs)
+    finished = {}
+    for run in runs:
+        trial = study.ask()
+        for eighths in (1, 2, 4, 8):
+            (reading,) = replay.measure([run], eighths / 8)
+            trial.report(reading.loss, eighths)
+            if eighths < 8 and trial.should_prune():
+                study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+                break
+        else:
+            study.tell(trial, finished.setdefault(run, reading.loss))
+    worst_first = sorted(finished, key=finished.get, reverse=True)
+    return worst_first[-1].setting, {run.setting: run.rung for run in worst_first}
+
+
 def judge(replay: Replay, winner: int, chosen: dict[int, int]) -> Judged:
     bests = [min(replay.final(s, rung) for rung in entrant.rates) for s, entrant in enumerate(replay.entrants())]
     return Judged(
@@ -97,11 +120,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--grids", nargs="+", choices=GRIDS, default=list(GRIDS))
     parser.add_argument("--draws", type=int, default=100, help="of default rates, for each order of the seeds")
+    parser.add_argument("--optuna", action="store_true", help="replay Optuna's pruner instead; install optuna first")
     options = parser.parse_args()
+    rule = optunas_rule if options.optuna else lexps_rule
     print(
         "| Grid | Steps | At most | Winner not `worse` | `best` or `tied` | Winner's excess loss | Rates' excess loss |"
     )
     print("|---" + "|--:" * 6 + "|")
     for name in options.grids:
         grid = json.loads((RECORDED / f"{name}.json").read_text())
-        print(row(name, [judge(replay, *lexps_rule(replay)) for replay in replays(grid, options.draws)]))
+        print(row(name, [judge(replay, *rule(replay)) for replay in replays(grid, options.draws)]))

@@ -26,11 +26,13 @@ class Stop(NamedTuple):
     share: float
     rates: int
     """The most learning rates that a setting keeps."""
-    rate_margin: float
+    lower_margin: float
+    higher_margin: float
+    """For a rate above the leader's, which has more to gain from the decay."""
     setting_margin: float
 
 
-STOPS = (Stop(1 / 8, 3, 0.15, 1.0), Stop(1 / 4, 2, 0.10, 0.3), Stop(1 / 2, 2, 0.03, 0.1))
+STOPS = (Stop(1 / 8, 3, 0.3, 0.3, 1.0), Stop(1 / 4, 2, 0.05, 0.15, 0.3), Stop(1 / 2, 2, 0.02, 0.1, 0.1))
 SEED_MARGIN, MOST_CONTENDERS = 0.05, (3, 2)
 # Timing varies from process to process, and a smaller gap would let that decide.
 SMALLER, FASTER = 0.01, 0.15
@@ -163,7 +165,8 @@ class Race:
             order = self._ranked(setting, stop.share)
             for place, run in enumerate(order):
                 loss, best = self._loss(run, stop.share), self._loss(order[0], stop.share)
-                if math.isinf(loss) or place >= stop.rates or loss > best * (1 + stop.rate_margin):
+                margin = stop.higher_margin if run.rung > order[0].rung else stop.lower_margin
+                if math.isinf(loss) or place >= stop.rates or loss > best * (1 + margin):
                     self.live[setting].remove(run.rung)
                     rate = self._entrants[setting].rates[order[0].rung]
                     self._track.prune(run, f"Its held-out loss was {loss:.4g}, against {best:.4g} at lr={rate:g}.")
