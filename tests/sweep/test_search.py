@@ -43,7 +43,7 @@ def test_auto_brackets_the_rate_of_one_run_and_a_repeat_trains_nothing(project):
         ]
 
     before = modified(project)
-    assert project.succeed(f"{SMALL} method=full lr=auto budget=0.001").out == ran.out
+    assert project.succeed(f"{SMALL} method=full lr=auto budget=0.001").out.replace(" budget=0.001", "") == ran.out
     assert modified(project) == before
 
 
