@@ -107,6 +107,16 @@ def test_a_timed_row_competes_on_cost_and_may_be_recommended_at_the_tuned_rate(t
     assert [(row["lr"], row["eval_loss"], row["verdict"]) for row in rows] == [("", "", "")] * 2
 
 
+def test_timed_rows_stand_under_the_row_that_trained_for_them(tmp_path):
+    for method, started in (("lora", 3), ("full", 4)):
+        trained = write_tried(tmp_path, method, 0.002, batch=4)
+        timed = write_timed(tmp_path, trained, batch=1)
+        for folder, time in ((timed, started - 2), (trained, started)):
+            folder.write_result(folder.result().model_copy(update={"started_at": time}))
+    rows = [line.split()[:2] for line in printed(compared(tmp_path)) if line.startswith(("lora", "full"))]
+    assert rows == [["lora", "4"], ["lora", "1"], ["full", "4"], ["full", "1"]]
+
+
 def test_a_timed_row_follows_the_cell_that_took_over_from_one_that_did_not_fit(tmp_path):
     too_large = write_tried(tmp_path, "lora", 0.0002, batch=4, status="oom")
     write_tried(tmp_path, "lora", 0.002, batch=2)

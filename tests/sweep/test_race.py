@@ -52,6 +52,11 @@ def test_a_high_rate_that_looks_worse_until_the_decay_is_kept():
     assert Curves(lambda run, share: losses.get(run.rung, {}).get(share, 9 + abs(run.rung - 2))).race.chosen == {0: 3}
 
 
+def test_a_lower_rate_that_starts_slowly_is_kept():
+    losses = {2: {1 / 8: 1.42, 1 / 4: 0.9, 1 / 2: 0.45, 1: 0.26}, 3: {1 / 8: 1.04, 1 / 4: 1.13, 1 / 2: 0.8, 1: 0.34}}
+    assert Curves(lambda run, share: losses.get(run.rung, {}).get(share, 2 + abs(run.rung - 2))).race.chosen == {0: 2}
+
+
 def test_it_goes_lower_while_every_rate_diverges_and_higher_while_none_learns():
     assert Curves(lambda run, share: math.inf if run.rung > -3 else bowl(-3)(run, share)).race.chosen == {0: -3}
     assert Curves(lambda run, share: min(2.5, bowl(7)(run, 1))).race.chosen == {0: 7}

@@ -87,7 +87,14 @@ def _folded(comparison: Comparison) -> dict[Entry, list[str]]:
             broken = {other.first.status: other for other in setting.entries if other.first.status not in usual}
             reasons = [f"{other.label}: {other.status}. {' '.join(other.notes[:1])}" for other in broken.values()]
             shown[setting.shown] = setting.shown.notes + reasons
-    return shown
+    return {entry: shown[entry] for entry in _timed_under_trained(list(shown), comparison)}
+
+
+def _timed_under_trained(rows: list[Entry], comparison: Comparison) -> list[Entry]:
+    """A row that was only timed follows the row that trained in its place."""
+    position = {entry: n for n, entry in enumerate(rows)}
+    row_of = {run.result.cell: s.shown for s in comparison.settings for entry in s.entries for run in entry.runs}
+    return sorted(rows, key=lambda row: (position[row_of.get(row.first.timed_for or "", row)], row.is_timed))
 
 
 def _words(comparison: Comparison, entry: Entry, marks: str) -> dict[str, str]:

@@ -27,12 +27,13 @@ class Stop(NamedTuple):
     rates: int
     """The most learning rates that a setting keeps."""
     lower_margin: float
+    """For a rate below the leader's. In the first steps, the loss falls fastest at a rate that is too high."""
     higher_margin: float
     """For a rate above the leader's, which has more to gain from the decay."""
     setting_margin: float
 
 
-STOPS = (Stop(1 / 8, 3, 0.3, 0.3, 1.0), Stop(1 / 4, 2, 0.05, 0.15, 0.3), Stop(1 / 2, 2, 0.02, 0.1, 0.1))
+STOPS = (Stop(1 / 8, 3, 1.0, 0.3, 1.0), Stop(1 / 4, 2, 0.05, 0.15, 0.3), Stop(1 / 2, 2, 0.02, 0.1, 0.1))
 SEED_MARGIN, MOST_CONTENDERS = 0.05, (3, 2)
 # Timing varies from process to process, and a smaller gap would let that decide.
 SMALLER, FASTER = 0.01, 0.15
