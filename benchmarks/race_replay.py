@@ -57,7 +57,7 @@ class Judged(NamedTuple):
 def lexps_rule(replay: Replay) -> tuple[int, dict[int, int]]:
     race = Race(replay.entrants(), replay, drops_settings=True)
     race.run()
-    return min(race.live, key=lambda setting: race.mean_loss(setting, len(replay.seeds))), race.chosen
+    return min(race.chosen, key=lambda setting: race.mean_loss(setting, len(replay.seeds))), race.chosen
 
 
 def optunas_rule(replay: Replay) -> tuple[int, dict[int, int]]:

@@ -86,6 +86,15 @@ def test_seeds_go_to_those_in_contention_and_a_hopeless_setting_stops():
     assert "s1" in found.reasons[Run(0, 1)]
 
 
+def test_a_setting_that_ends_ahead_only_for_lack_of_a_hard_seed_gets_that_seed():
+    def with_a_hard_seed(floor):
+        return lambda run, share: bowl(1, floor)(run, share) * (1.45 if run.seed == 2 else 1)
+
+    found = Curves(with_a_hard_seed(1.0), with_a_hard_seed(1.06))
+    assert [found.seeds(setting) for setting in range(2)] == [3, 3]
+    assert min(range(2), key=lambda setting: found.race.mean_loss(setting, 3)) == 0
+
+
 def test_without_a_race_every_setting_gets_every_seed():
     found = Curves(bowl(1, 3.0), bowl(1), drops_settings=False)
     assert [found.seeds(setting) for setting in range(2)] == [3, 3]

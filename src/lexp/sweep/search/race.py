@@ -196,20 +196,44 @@ class Race:
         for seed in range(1, max((entrant.seeds for entrant in self._entrants), default=0)):
             if self._drops_settings:
                 self._keep_contenders(seed)
-            runs = [Run(s, self.chosen[s], seed) for s in self.live if seed < self._entrants[s].seeds]
-            self._read(runs, 1)
-            if lost := [run for run in runs if math.isinf(self._loss(run, 1))]:
-                for run in lost:
-                    self._step_down(run)
+            if not self._all_finish(
+                [Run(s, self.chosen[s], seed) for s in self.live if seed < self._entrants[s].seeds]
+            ):
+                return self._confirm()
+        while runs := self._leaders_next_seeds():
+            self.live |= {run.setting: [run.rung] for run in runs}
+            if not self._all_finish(runs):
                 return self._confirm()
         return None
 
+    def _all_finish(self, runs: Sequence[Run]) -> bool:
+        """The setting of a run that does not finish moves to a lower rate."""
+        self._read(runs, 1)
+        lost = [run for run in runs if math.isinf(self._loss(run, 1))]
+        for run in lost:
+            self._step_down(run)
+        return not lost
+
+    def _leaders_next_seeds(self) -> list[Run]:
+        """A hard seed can put the contenders behind a setting that never had it. That one must then have it too."""
+        losses = {setting: self.mean_loss(setting, self._entrants[setting].seeds) for setting in self.chosen}
+        runs: list[Run] = []
+        for setting, rung in self.chosen.items():
+            if not self._ahead_of(setting, losses):
+                seeds = (Run(setting, rung, seed) for seed in range(self._entrants[setting].seeds))
+                runs += [run for run in seeds if run not in self._readings[1]][:1]
+        return runs
+
+    def _ahead_of(self, setting: int, losses: Mapping[int, float]) -> list[float]:
+        """The final losses that are below this setting's, and comparable with it."""
+        fields = {s: self._readings[1][Run(s, self.chosen[s])].field for s in losses}
+        return [loss for s, loss in losses.items() if fields[s] == fields[setting] and loss < losses[setting]]
+
     def _keep_contenders(self, seeds: int) -> None:
         losses = {setting: self.mean_loss(setting, seeds) for setting in self.live}
-        fields = {setting: self._readings[1][Run(setting, self.chosen[setting])].field for setting in self.live}
         most = MOST_CONTENDERS[min(seeds, len(MOST_CONTENDERS)) - 1]
         for setting, loss in losses.items():
-            ahead = [other for s, other in losses.items() if fields[s] == fields[setting] and other < loss]
+            ahead = self._ahead_of(setting, losses)
             if len(ahead) >= most or loss > min(ahead, default=loss) * (1 + SEED_MARGIN):
                 del self.live[setting]
 
