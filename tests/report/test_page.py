@@ -114,6 +114,8 @@ def test_a_search_shows_every_rate_and_where_each_cell_stopped(project, open_rep
     page = open_report()
     assert page.inner_text("#count") == "50 of 50 rows"
     assert page.locator("#table tr", has_text="only timed").count() == 1
+    winner, timed, runner_up = (row.split() for row in page.locator("#table tbody tr").all_inner_texts()[:3])
+    assert ("best" in winner, "timed" in timed, "worse" in runner_up) == (True, True, True)
     page.fill("#filter", "method=lora batch=4")
     assert page.locator("#table td", has_text="pruned at 48/96").count() == 1
     assert plotted(page, "rates", "plot.layout.xaxis.type") == "log"

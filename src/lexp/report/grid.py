@@ -31,8 +31,10 @@ class Grid(NamedTuple):
 
 
 def grid_of(comparison: Comparison, every_rate: bool = False) -> Grid:
-    """The main table. A searched setting has one row unless `every_rate`, and `rate_rows` has the rest."""
-    shown = {entry: entry.notes for entry in comparison.entries} if every_rate else _folded(comparison)
+    """The main table. A searched setting has one row. Its others follow at the end if `every_rate`."""
+    shown = _folded(comparison)
+    if every_rate:
+        shown = {entry: entry.notes for entry in (*shown, *comparison.entries)}
     numbers: dict[str, int] = {}
     described = []
     for entry, notes in shown.items():
@@ -93,8 +95,10 @@ def _folded(comparison: Comparison) -> dict[Entry, list[str]]:
 def _timed_under_trained(rows: list[Entry], comparison: Comparison) -> list[Entry]:
     """A row that was only timed follows the row that trained in its place."""
     position = {entry: n for n, entry in enumerate(rows)}
-    row_of = {run.result.cell: s.shown for s in comparison.settings for entry in s.entries for run in entry.runs}
-    return sorted(rows, key=lambda row: (position[row_of.get(row.first.timed_for or "", row)], row.is_timed))
+    row_of = {
+        run.result.cell: position[s.shown] for s in comparison.settings for entry in s.entries for run in entry.runs
+    }
+    return sorted(rows, key=lambda row: (row_of.get(row.first.timed_for or "", position[row]), row.is_timed))
 
 
 def _words(comparison: Comparison, entry: Entry, marks: str) -> dict[str, str]:

@@ -212,6 +212,7 @@ def _setup(entries: Sequence[Entry]) -> dict[str, list[str]]:
             "Model": f"{model} at {revision[:12]}" if revision else model,
             "Data": settings.get("data.path") or settings.get("data"),
             "Training": budget
+            and not run.result.timed_for
             and f"{budget:,} examples, {settings['global_batch']} to a step, {settings['schedule']} schedule",
             "Scorer": environment.get("scorer"),
             "Layout": _layout(run.settings),

@@ -56,7 +56,8 @@ class Tests:
             return True
         # Rows that compute the same thing need no test, as long as their losses bear that out.
         losses_agree = relative_gap(entry.value("eval_loss"), best.value("eval_loss")) <= LOSS_MARGIN
-        return losses_agree and self.verdicts.get(entry) != "worse" and entry.training_key == best.training_key
+        is_worse = self.verdicts.get(entry) == "worse" and best is self._ranking[0]
+        return losses_agree and not is_worse and entry.training_key == best.training_key
 
     def more_evidence(self, entry: Entry) -> MoreEvidence | None:
         """The smallest larger experiment that would call an inconclusive row `worse` or `tied`."""
