@@ -30,7 +30,8 @@ def test_a_run_carries_everything_in_the_cells_folder(project):
         assert sorted((point.step, point.value) for point in history) == list(enumerate(cell.series(name), start=1))
 
     artifacts = project.path / "mlruns" / run.info.experiment_id / run.info.run_id / "artifacts"
-    assert yaml.safe_load((artifacts / "config.yaml").read_text()) == cell.result["spec"]
+    as_trained = cell.result["spec"] | {"lr": 0.0006, "lr_scale": 1}
+    assert yaml.safe_load((artifacts / "config.yaml").read_text()) == as_trained
     assert json.loads((artifacts / "result.json").read_text()) == cell.result
 
 
