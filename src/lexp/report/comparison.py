@@ -75,13 +75,16 @@ class Comparison:
         has_layouts = any(devices_of(entry) > 1 for entry in self.entries)
         return [metric for metric in shown if has_layouts or metric != "tokens_per_sec_per_device"]
 
+    def named_by(self, timed: Entry) -> Entry | None:
+        """The row of the cell that was meant to train in the place of a row that was only timed."""
+        return next((e for e in self.entries if any(run.result.cell == timed.first.timed_for for run in e.runs)), None)
+
     def trained_for(self, timed: Entry) -> Entry | None:
         """The ranked row that trained in the place of a row that was only timed.
 
         If the cell that it names could not run, another that learns the same has taken over.
         """
-        named = next((e for e in self.entries if any(run.result.cell == timed.first.timed_for for run in e.runs)), None)
-        if named is None:
+        if (named := self.named_by(timed)) is None:
             return None
         alike = [entry for entry in self.ranking if entry.runs[0].recipe_key == named.runs[0].recipe_key]
         return min(alike, key=lambda entry: self.setting_of[entry] is not self.setting_of[named], default=None)

@@ -95,10 +95,10 @@ def _folded(comparison: Comparison) -> dict[Entry, list[str]]:
 def _timed_under_trained(rows: list[Entry], comparison: Comparison) -> list[Entry]:
     """A row that was only timed follows the row that trained in its place."""
     position = {entry: n for n, entry in enumerate(rows)}
-    row_of = {
-        run.result.cell: position[s.shown] for s in comparison.settings for entry in s.entries for run in entry.runs
-    }
-    return sorted(rows, key=lambda row: (row_of.get(row.first.timed_for or "", position[row]), row.is_timed))
+    for row in rows:
+        if row.is_timed and (named := comparison.named_by(row)):
+            position[row] = position[comparison.setting_of[named].shown]
+    return sorted(rows, key=lambda row: (position[row], row.is_timed))
 
 
 def _words(comparison: Comparison, entry: Entry, marks: str) -> dict[str, str]:

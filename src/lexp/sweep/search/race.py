@@ -6,7 +6,7 @@ benchmarks/race_replay.py runs it over recorded grids, which is how its constant
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
 from typing import NamedTuple, Protocol, Self
@@ -193,26 +193,23 @@ class Race:
     def _confirm(self) -> None:
         """Give each further seed to those still in contention."""
         self.live = {setting: [rung] for setting, rung in self.chosen.items()}
-        for seed in range(1, max((entrant.seeds for entrant in self._entrants), default=0)):
-            if self._drops_settings:
-                self._keep_contenders(seed)
-            if not self._all_finish(
-                [Run(s, self.chosen[s], seed) for s in self.live if seed < self._entrants[s].seeds]
-            ):
-                return self._confirm()
-        while runs := self._leaders_next_seeds():
-            self.live |= {run.setting: [run.rung] for run in runs}
-            if not self._all_finish(runs):
+        for runs in self._seed_rounds():
+            self._read(runs, 1)
+            if lost := [run for run in runs if math.isinf(self._loss(run, 1))]:
+                for run in lost:
+                    self._step_down(run)
                 return self._confirm()
         return None
 
-    def _all_finish(self, runs: Sequence[Run]) -> bool:
-        """The setting of a run that does not finish moves to a lower rate."""
-        self._read(runs, 1)
-        lost = [run for run in runs if math.isinf(self._loss(run, 1))]
-        for run in lost:
-            self._step_down(run)
-        return not lost
+    def _seed_rounds(self) -> Iterator[list[Run]]:
+        """Each round is chosen from the readings of those before it."""
+        for seed in range(1, max((entrant.seeds for entrant in self._entrants), default=0)):
+            if self._drops_settings:
+                self._keep_contenders(seed)
+            yield [Run(s, self.chosen[s], seed) for s in self.live if seed < self._entrants[s].seeds]
+        while runs := self._leaders_next_seeds():
+            self.live |= {run.setting: [run.rung] for run in runs}
+            yield runs
 
     def _leaders_next_seeds(self) -> list[Run]:
         """A hard seed can put the contenders behind a setting that never had it. That one must then have it too."""
