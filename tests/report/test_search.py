@@ -124,6 +124,14 @@ def test_a_timed_row_follows_the_cell_that_took_over_from_one_that_did_not_fit(t
     assert recommendation(compared(tmp_path))[-1] == "  lexp method=lora batch=1 seed=0 lr=0.002"
 
 
+def test_the_cell_that_the_budget_interrupted_can_be_the_leader_so_far(tmp_path):
+    write_tried(tmp_path, "lora", 0.001, stopped_at=12, loss=1.5, undecided=True)
+    write_tried(tmp_path, "full", 0.001, stopped_at=12, loss=1.2, undecided=True, status="interrupted")
+    comparison = compared(tmp_path)
+    assert "the leader so far is method=full, with a held-out loss of 1.2000 at step 12" in answer(comparison)[0]
+    assert recommendation(comparison)[0].startswith("Recommended so far: method=full. ")
+
+
 def test_an_unfinished_search_says_what_is_unsettled_and_who_leads(tmp_path):
     # At step 12 their losses are 1.7 and 1.5, and lora has gone on to 1.2.
     write_tried(tmp_path, "lora", 0.001, stopped_at=24, loss=1.2, undecided=True)

@@ -87,8 +87,8 @@ def trade_offs(comparison: Comparison, metric: str) -> list[Choice]:
 
 
 def leader_so_far(comparison: Comparison, limit: int | None = None) -> tuple[Entry, Pause] | None:
-    """Of the cells that are only paused, the one with the lowest held-out loss at the latest pause that they share."""
-    paused = [entry for entry in comparison.entries if entry.stop and entry.first.undecided]
+    """Of the cells still in the race, the one with the lowest held-out loss at the latest pause that they share."""
+    paused = [entry for entry in comparison.entries if entry.first.pauses and entry.first.undecided]
     paused = [entry for entry in paused if not entry.has(LIMITED) or Choice(entry, entry).fits(limit)]
     if len({entry.first.environment.get("held_out") for entry in paused}) != 1:
         return None
