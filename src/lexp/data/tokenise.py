@@ -21,8 +21,8 @@ from lexp.spec.schema import Spec
 from lexp.vision.tokens import with_image
 
 # Raise this whenever the same file would give other tokens.
-_ENCODING_VERSION = 4
-_SETTINGS = {"prompt", "completion", "text", "messages", "template", "train_on_prompt"}
+_ENCODING_VERSION = 5
+_SETTINGS = {"prompt", "completion", "text", "messages", "template", "train_on_prompt", "encoding", "columns"}
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 500_000
 
 

@@ -169,6 +169,10 @@ class DataSpec(Group):
     generator: Literal["arithmetic", "shapes", "synthetic"] | None = Field(
         default=None, description="Generate the rows instead."
     )
+    encoding: str | None = Field(default=None, description="The files' encoding, such as `cp1250`; detected if unset.")
+    columns: Annotated[list[str], Field(min_length=1), BeforeValidator(_as_list)] | None = Field(
+        default=None, description="Names for the columns of a table that has no header."
+    )
     prompt: str | None = Field(default=None, description="The prompt's column, if it is not recognised.")
     completion: str | None = Field(default=None, description="The completion's column, likewise.")
     text: str | None = Field(default=None, description="A column of plain text, all of which is trained.")
