@@ -29,7 +29,7 @@ def _names_a_class(settings: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 def _names_a_scorer(name: str) -> str:
-    known = ("auto", "none", "final_number", "exact_match")
+    known = ("auto", "none", "final_number", "exact_match", "tool_call")
     if name not in known and "." not in name:
         raise ValueError(f"should be {', '.join(known)}, or your own module.function")
     return name
@@ -76,7 +76,7 @@ class Spec(Section):
     log_every: Count | None = Field(default=None, description="Steps between printed lines of loss, rate and memory.")
     scorer: Annotated[str, AfterValidator(_names_a_scorer)] = Field(
         default="auto",
-        description="`final_number`, `exact_match`, `module.function` or `none`; `auto` needs a test set.",
+        description="`final_number`, `exact_match`, `tool_call`, `module.function` or `none`; `auto` needs a test set.",
     )
     early_stopping: Count | None = Field(
         default=None, description="Stop after this many evaluations with no better held-out loss."
