@@ -33,6 +33,49 @@ def test_the_split_depends_on_its_seed_alone_and_loses_no_row(tmp_path):
     assert corpus.warnings() == []
 
 
+@pytest.mark.parametrize(
+    ("split", "path", "size"), [("held_out", "eval_path", "eval_size"), ("test", "test_path", "test_size")]
+)
+def test_a_cap_on_scored_rows_draws_a_seeded_sample(tmp_path, split, path, size):
+    rows, scored = write(tmp_path / "rows.jsonl", range(1000, 1010)), write(tmp_path / "scored.jsonl", range(200))
+
+    def drawn(count, **more):
+        return numbers(getattr(corpus_of(rows, **{path: str(scored), size: count}, **more), split))
+
+    assert drawn(20) == sorted(np.random.RandomState(0).permutation(200)[:20])
+    assert drawn(20, split_seed=1) != drawn(20)
+    assert set(drawn(10)) < set(drawn(20))
+    assert drawn(500) == list(range(200))
+
+
+def test_the_unrelated_rows_are_a_sample_too(tmp_path):
+    rows, other = write(tmp_path / "rows.jsonl", range(1000, 1010)), write(tmp_path / "other.jsonl", range(200))
+    unrelated = corpus_of(rows, forgetting_path=str(other), forgetting_size=5).unrelated
+    assert numbers(unrelated) == sorted(np.random.RandomState(0).permutation(200)[:5])
+
+
+@pytest.mark.parametrize(
+    ("answer", "difference"),
+    [(lambda n: ["apple", "melon", "fig"][n // 100], "the text"), (lambda n: "abcd" * (5 + n // 10), "length")],
+)
+def test_the_first_rows_of_a_sorted_file_get_a_warning(tmp_path, answer, difference):
+    def warnings(order):
+        rows = write(tmp_path / "rows.jsonl", [], [{"prompt": f"{n:03}:", "completion": answer(n)} for n in order])
+        return [said for said in corpus_of(rows, train_size=40).warnings() if "data.train_size" in said]
+
+    assert f"differ from the rest in {difference}" in warnings(range(300))[0]
+    for seed in range(10):
+        assert warnings(np.random.RandomState(seed).permutation(300).tolist()) == []
+
+
+def test_banking77_is_sorted_and_gsm8k_is_not(public_data):
+    train, test = (str(public_data / "banking77" / f"{name}.csv") for name in ("train", "test"))
+    corpus = corpus_of(train, prompt="text", completion="category", train_size=500, test_path=test, test_size=120)
+    assert any("data.train_size takes the first rows" in said for said in corpus.warnings())
+    assert len({tuple(corpus.test.store.question(position)[1]) for position in corpus.test.usable}) > 55
+    assert corpus_of(public_data / "gsm8k" / "train.jsonl", train_size=500).train.how_unlike_the_rest() is None
+
+
 def test_rows_that_are_cut_dropped_or_leaked_are_counted_with_their_lines(tmp_path):
     odd = [{"prompt": "7:", "completion": "x" * 30}, {"prompt": "x" * 30, "completion": "a"}]
     rows = write(tmp_path / "rows.jsonl", range(3), [*odd, {"prompt": "8:", "completion": " "}])

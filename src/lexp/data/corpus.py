@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lexp.data import synthetic
 from lexp.data.images import ImageStore
+from lexp.data.ordering import how_unlike
 from lexp.data.store import Tokens, TokenStore
 from lexp.data.tokenise import tokenised
 from lexp.spec.errors import InputError
@@ -40,14 +41,17 @@ class Split:
         max_characters: int | None = None,
         images: ImageStore | None = None,
     ) -> None:
-        """The first `size` of `rows`, not counting those that are empty or longer than `max_characters`."""
+        """The first `size` of `rows`, not counting those that are empty or longer than `max_characters`.
+
+        Whatever the order of `rows`, the examples keep that of the files.
+        """
         self.name, self.store, self.files, self._max_characters = name, store, files, max_characters
         self.images = images
         row, fits = store.index["row"], store.index["characters"] <= (max_characters or np.inf)
-        chosen = np.flatnonzero(np.isin(row, rows))
-        counted = np.unique(row[chosen[fits[chosen] & (store.index["uncut_trained"][chosen] > 0)]])
-        if size is not None and size < len(counted):
-            chosen = chosen[row[chosen] <= counted[size - 1]]
+        counted = np.flatnonzero(np.isin(rows, row[fits & (store.index["uncut_trained"] > 0)]))
+        end = counted[size - 1] + 1 if size is not None and size < len(counted) else len(rows)
+        self._beyond_size = np.flatnonzero(np.isin(row, rows[end:]) & fits & (store.index["trained"] > 0))
+        chosen = np.flatnonzero(np.isin(row, rows[:end]))
         self._filtered, chosen = chosen[~fits[chosen]], chosen[fits[chosen]]
         has_trained = store.index["trained"][chosen] > 0
         self.usable, self._dropped = chosen[has_trained], chosen[~has_trained]
@@ -93,6 +97,10 @@ class Split:
             *self.about(self._filtered, f"dropped: over data.max_characters={self._max_characters}", named),
         ]
 
+    def how_unlike_the_rest(self) -> str | None:
+        """What sets these examples apart from those that `size` left out."""
+        return how_unlike(self.store, self.usable, self._beyond_size)
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -129,6 +137,11 @@ class Corpus:
             for note, (first, *others) in about_files.items():
                 found.append(f"{first} {note}" + (f", as for {len(others)} more." if others else "."))
             found += split.store.facts.notes + split.losses(self.seq_len, named)
+        if difference := self.train.how_unlike_the_rest():
+            found.append(
+                f"data.train_size takes the first rows, and they differ from the rest in {difference}, "
+                "as in a sorted file. Shuffle the file, or train on all of it."
+            )
         for split in self.splits[1:]:
             found += split.about(self._leaked(split), "also in the training data, which flatters the scores", named)
         return list(dict.fromkeys(found))
@@ -152,7 +165,7 @@ def load_corpus(spec: Spec, inputs: Inputs, load_tokenizer: Callable[[], Any]) -
 
     def of_own_files(name: str, files: list[DataFile], size: int | None, read_as: Spec = spec) -> Split:
         other, images = stored(files, read_as, held_out=True)
-        return Split(name, other, files, _rows(other), size, images=images)
+        return Split(name, other, files, _shuffled(_rows(other), data.split_seed), size, images=images)
 
     store, images = stored(inputs.train, spec, held_out=False)
     rows = _rows(store)
@@ -166,8 +179,7 @@ def load_corpus(spec: Spec, inputs: Inputs, load_tokenizer: Callable[[], Any]) -
                 + ("Lower data.eval_size" if data.eval_size else "Add rows")
                 + ", or give data.eval_path."
             )
-        # RandomState's sequence is frozen, so the split outlives NumPy upgrades.
-        drawn = np.random.RandomState(data.split_seed).permutation(len(rows))
+        drawn = _shuffled(rows, data.split_seed)
         usable = np.isin(drawn, store.index["row"][store.index["uncut_trained"] > 0])
         held_out = Split("held-out", store, inputs.train, drawn[usable][:size], images=images)
         rows = np.delete(rows, drawn[usable][:size])
@@ -192,6 +204,11 @@ def _encoder(spec: Spec, inputs: Inputs) -> "Encoder | None":
     from lexp.vision.encoder import Encoder
 
     return Encoder(spec.vision, inputs.encoder.folder if inputs.encoder else None)
+
+
+def _shuffled(rows: Positions, seed: int) -> Positions:
+    """RandomState's sequence is frozen, so a sample outlives NumPy upgrades."""
+    return np.random.RandomState(seed).permutation(rows)
 
 
 def _rows(store: TokenStore) -> Positions:

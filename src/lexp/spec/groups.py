@@ -196,11 +196,11 @@ class DataSpec(Group):
     max_characters: Count | None = Field(default=None, description="Drop longer training rows, and say so.")
     train_size: Count | None = Field(default=None, description="Train on only the first so many rows.")
     eval_size: Count | None = Field(
-        default=None, description="Rows held out: all of `data.eval_path`, or a tenth up to 200, if unset."
+        default=None, description="Rows drawn to hold out: all of `data.eval_path`, or a tenth up to 200, if unset."
     )
-    test_size: Count | None = Field(default=None, description="Use, or generate, so many test rows; all if unset.")
-    forgetting_size: Count = Field(default=50, description="Use so many rows or passages of the unrelated text.")
-    split_seed: Seed = Field(default=0, description="Draws the held-out rows, and generated ones.")
+    test_size: Count | None = Field(default=None, description="Draw, or generate, so many test rows; all if unset.")
+    forgetting_size: Count = Field(default=50, description="Draw so many rows or passages of the unrelated text.")
+    split_seed: Seed = Field(default=0, description="Draws the rows that are scored, and generated ones.")
     shuffle: bool = Field(default=True, description="Shuffle each epoch, by `seed` alone.")
 
     @model_validator(mode="after")
