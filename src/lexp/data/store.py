@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +54,7 @@ class TokenStore:
         self._read_index(folder)
         self._tokens = np.memmap(folder / "tokens.bin", dtype="<u4", mode="r")
         self._trained = np.memmap(folder / "trained.bin", dtype=np.bool_, mode="r")
+        self._answers = np.memmap(folder / "answers.bin", dtype=np.bool_, mode="r")
 
     def _read_index(self, folder: Path) -> None:
         self.index = np.fromfile(folder / "index.bin", dtype=ENTRY)
@@ -69,6 +70,14 @@ class TokenStore:
         start, first, end = (int(self.index[position][name]) for name in ("start", "answer_start", "answer_end"))
         return self._tokens[start : start + first].tolist(), self._tokens[start + first : start + end].tolist()
 
+    def questions(self, position: int) -> Iterator[tuple[list[int], list[int]]]:
+        """The same for each of a chat's answers."""
+        start = int(self.index[position]["start"])
+        whole = slice(start, start + int(self.index[position]["uncut_length"]))
+        ids, edges = self._tokens[whole], np.flatnonzero(np.diff(self._answers[whole], prepend=False, append=False))
+        for first, end in edges.reshape(-1, 2):
+            yield ids[:first].tolist(), ids[first:end].tolist()
+
     @staticmethod
     def write(folder: Path, entries: Iterable[Entry], seq_len: int, train_on_prompt: bool, facts: StoreFacts) -> None:
         """Store the entries, and then `facts`, which reading them may have added to."""
@@ -76,6 +85,7 @@ class TokenStore:
             (folder / "index.bin").open("wb") as index_file,
             (folder / "tokens.bin").open("wb") as token_file,
             (folder / "trained.bin").open("wb") as trained_file,
+            (folder / "answers.bin").open("wb") as answer_file,
         ):
             start = highest = 0
             for *about, (ids, answers), image in entries:
@@ -87,11 +97,13 @@ class TokenStore:
                 index_file.write(index_line(start, (ids, marks), seq_len, answer, about, image))
                 token_file.write(ids.astype("<u4").tobytes())
                 trained_file.write(marks.tobytes())
+                answer_file.write(answers.tobytes())
                 start += len(ids)
                 highest = max(highest, int(ids.max(initial=0, where=is_text)))
             # An empty file cannot be mapped.
             token_file.write(bytes(4))
             trained_file.write(bytes(1))
+            answer_file.write(bytes(1))
         facts.highest_token = highest
         (folder / "facts.json").write_text(facts.model_dump_json(), encoding="utf-8")
 

@@ -64,7 +64,7 @@ def _inputs(model: Any, ids: torch.Tensor, lengths: list[int]) -> dict[str, Any]
 def room_for(model: Any, prompt_length: int, wanted: int) -> int:
     """As many of the wanted new tokens as the model has positions for."""
     limit = position_limit(find_transformer(model))
-    return max(1, min(wanted, limit - learned_prompt(model).length - prompt_length)) if limit else wanted
+    return max(0, min(wanted, limit - learned_prompt(model).length - prompt_length)) if limit else wanted
 
 
 def pads_safely(model: Any) -> bool:

@@ -1,10 +1,12 @@
 """A scorer takes a prediction and its reference, and returns a number from 0 to 1."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
 from typing import Any
 
+from lexp.evaluation.tool_calls import calls_in
 from lexp.spec import user_code
 from lexp.spec.errors import InputError
 
@@ -25,11 +27,28 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
+_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\[,;! ]|[\u2009\u202f])\ ?(?=\d{3}(?!\d))")
+# After `####`, a number that does not number a title.
+_AN_ANSWER = rf"[ \t*\\(+\u2212\u2013$€£¥₹-]*+(?:(?>{_DIGITS})(?![.):]\**[ \t]+\S)|[dt]?frac)"
+_HASHED_ANSWER = re.compile(rf"####{_AN_ANSWER}.*")
+_HEADING = re.compile(
+    rf"^[ \t]*(?>#{{1,6}}) (?:\W*step\b(?!.*answer).*|(?!{_AN_ANSWER}|.*(?:answer|\\boxed)).*(?=\n\s*\S))"
+    r"|^[ \t]*#{5,}|^[ \t]*####(?= (?:\W*final)?\W*answer\W*$)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_NEXT_QUESTION = re.compile(
+    r"^[ \t#*]*(?:q|question|problem|exercise|instruction|user|human) ?\d*\**:|<\|(?:im_start|start_header_id|user)\|>",
+    re.IGNORECASE | re.MULTILINE,
+)
+_UNLABELLED_QUESTION = re.compile(r"^.*\b(?:how (?:many|much|long|far|old)|what)\b.*\?", re.IGNORECASE | re.MULTILINE)
 
 
 def last_number(text: str) -> Fraction | None:
-    """The first number after the last `####`, "The answer is" or `\\boxed`. With none of these, the last number."""
-    text = text.replace("{,}", ",")
+    """The first number after the last `####`, "The answer is" or `\\boxed`. With none of these, the last number.
+
+    Markdown headings are passed over.
+    """
+    text = _HEADING.sub("", _THOUSANDS.sub(",", text))
     markers = list(_MARKER.finditer(text))
     found = list(_NUMBER.finditer(text[markers[-1].end() :] if markers else text))
     if not found:
@@ -43,23 +62,53 @@ def last_number(text: str) -> Fraction | None:
     return -size if number["minus"] or number["late_minus"] else size
 
 
+def own_answer(text: str) -> str:
+    """The text up to where the model, having answered, runs on into another question."""
+    ends = [len(text)]
+    if digit := re.search(r"\d", text):
+        ends += [found.start() for found in _NEXT_QUESTION.finditer(text, digit.end())]
+    # A thought may try out answers, and question them.
+    start = text.find("</think>", 0, min(ends)) + 1
+    if hashed := _HASHED_ANSWER.search(text, start):
+        ends += [found.start() for found in _HASHED_ANSWER.finditer(text, hashed.end())]
+    stated = (found.end() for found in _MARKER.finditer(text, start) if found[0] != "####")
+    if (answered := min([*stated, *([hashed.end()] if hashed else [])], default=None)) is not None:
+        ends += [found.start() for found in _UNLABELLED_QUESTION.finditer(text, answered)]
+    return text[: min(ends)]
+
+
 def final_number(prediction: str, reference: str) -> bool:
     expected = last_number(reference)
-    return expected is not None and last_number(prediction) == expected
+    # Where the reference itself asks questions on the way, so may the prediction.
+    answer = own_answer(prediction) if own_answer(reference) == reference else prediction
+    return expected is not None and last_number(answer) == expected
 
 
 def exact_match(prediction: str, reference: str) -> bool:
     return prediction.strip() == reference.strip()
 
 
-_BUILT_IN: dict[str, Scorer] = {"final_number": final_number, "exact_match": exact_match}
+def tool_call(prediction: str, reference: str) -> bool:
+    """The same calls, in any order."""
+    expected = calls_in(reference)
+    return bool(expected) and Counter(map(_comparable, calls_in(prediction))) == Counter(map(_comparable, expected))
+
+
+def _comparable(value: Any) -> Hashable:
+    """Keys have no order, and 2 is 2.0, but true is not 1."""
+    if isinstance(value, dict):
+        return frozenset((key, _comparable(each)) for key, each in value.items())
+    return tuple(map(_comparable, value)) if isinstance(value, list | tuple) else (isinstance(value, bool), value)
+
+
+_BUILT_IN: dict[str, Scorer] = {"final_number": final_number, "exact_match": exact_match, "tool_call": tool_call}
 
 
 def scorer_name(chosen: str, references: Sequence[str]) -> str:
     """`auto` compares numbers if nearly every reference ends in a marked one, or is one."""
     if chosen != "auto":
         return chosen
-    marked = (text for text in references if _MARKER.search(text) or _NUMBER.fullmatch(text.strip()))
+    marked = (text for text in references if _MARKER.search(_HEADING.sub("", text)) or _NUMBER.fullmatch(text.strip()))
     numeric = sum(last_number(text) is not None for text in marked)
     return "final_number" if numeric >= 0.9 * len(references) else "exact_match"
 
