@@ -101,3 +101,8 @@ def test_text_is_planned_with_no_tokenizer_and_says_so(project):
     assert 10 <= row["worst_micro_batch"][0] <= 20
     assert "lengths are estimated" in row["estimates"][-1]
     assert "no such folder" in project.refuse("plan model.id=./elsewhere")
+
+
+def test_two_models_that_are_only_written_down_are_two_rows(project):
+    rows = project.plan("-m model=qwen2.5-0.5b,qwen2.5-1.5b data=synthetic seq_len=32 hardware=h100-sxm")
+    assert [round(row["total_params"] / 1e8) for row in rows] == [5, 16]

@@ -11,9 +11,9 @@ from lexp.data.store import FileFacts, StoreFacts, Tokens, TokenStore, index_lin
 from lexp.data.synthetic import SOURCE
 from lexp.results.cache import cached
 from lexp.spec.errors import InputError
-from lexp.spec.inputs import DataFile
+from lexp.spec.inputs import DataFile, check_unchanged
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _FILES_OPEN = 64
 
 
@@ -25,6 +25,10 @@ class Shards(TokenStore):
         self._open = lru_cache(_FILES_OPEN)(lambda number: open_tokens(files[number].path, bare_type))
         key = [_INDEX_VERSION, seq_len, bare_type, [file.digest for file in files]]
         self._read_index(cached("shards", key, self._write_index))
+        self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        check_unchanged(*(file.pins for file in self._files))
 
     def __getitem__(self, position: int) -> Tokens:
         entry = self.index[position]
@@ -50,6 +54,7 @@ class Shards(TokenStore):
                 unused += len(file.ids) - (starts[-1] + self._seq_len if starts else 0)
                 facts.files.append(FileFacts(unit="sequence", form=file.form, notes=[]))
                 self._open.cache_clear()  # Unmapped, so that reading every file does not fill resident memory.
+        self._check_unchanged()
         if not row:
             raise InputError(f"{self._files[0].path} has too few tokens for seq_len={self._seq_len}. Lower seq_len.")
         if unused:

@@ -16,12 +16,12 @@ from lexp.data.reader import read_examples, start_reading
 from lexp.data.shards import Shards, are_tokens
 from lexp.data.store import Entry, FileFacts, StoreFacts, Tokens, TokenStore
 from lexp.results.cache import cached
-from lexp.spec.inputs import DataFile, ModelFiles
+from lexp.spec.inputs import DataFile, ModelFiles, check_unchanged
 from lexp.spec.schema import Spec
 from lexp.vision.tokens import with_image
 
 # Raise this whenever the same file would give other tokens.
-_ENCODING_VERSION = 5
+_ENCODING_VERSION = 6
 _SETTINGS = {"prompt", "completion", "text", "messages", "template", "train_on_prompt", "encoding", "columns"}
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 500_000
 
@@ -45,6 +45,7 @@ def tokenised(
         if spec.data.pack:
             entries = packed(entries, spec.seq_len, facts)
         TokenStore.write(folder, entries, spec.seq_len, spec.data.train_on_prompt, facts)
+        check_unchanged(model.pins, *(file.pins for file in files))
 
     contents = [(file.digest, format_suffix(file.path)) for file in files]
     settings = [spec.seq_len, spec.data.model_dump(include=_SETTINGS), *["packed"] * spec.data.pack]

@@ -7,10 +7,10 @@ from pathlib import Path
 from lexp.models.hub import snapshot
 from lexp.models.names import read_settings, weight_choices
 from lexp.results.folder import CellFolder
-from lexp.spec.digest import digest, file_digest
+from lexp.spec.digest import digest
 from lexp.spec.errors import InputError
 from lexp.spec.groups import ModelSpec, VisionSpec
-from lexp.spec.inputs import ROUGH_TOKENIZER, Adapter, ModelFiles
+from lexp.spec.inputs import ROUGH_TOKENIZER, Adapter, ModelFiles, Pins, pin
 from lexp.vision.saved import ENCODER_FOLDER, PROJECTION_FILE, SETTINGS_FILE, saved_vision
 
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -29,13 +29,20 @@ def fetch_model(model: ModelSpec, needs_tokenizer: bool = True) -> ModelFiles:
             raise
         raise InputError(f"{error} Only its tokenizer is needed; with model.id=null, bytes are the tokens.") from error
     if files.folder is not None:
-        files.tokenizer = _content(_matching(files.folder, _patterns(model)))
+        files.tokenizer = _content(pin(_matching(files.folder, _patterns(model))))
         files.config = read_settings(files.folder / "config.json")
     return files
 
 
 def fetch_outline(model: ModelSpec, needs_tokenizer: bool = True) -> ModelFiles:
     """For a plan: no weights, and nothing at all if the model's architecture is written down."""
+    files = _outline(model, needs_tokenizer)
+    if model.pretrained:  # With no weights to tell two models apart, their settings have to.
+        files.revision = f"{files.revision or 'outline'}-{digest([model.id, model.revision, model.architecture])[:16]}"
+    return files
+
+
+def _outline(model: ModelSpec, needs_tokenizer: bool) -> ModelFiles:
     is_written_down = "model_type" in model.architecture
     if is_written_down and not needs_tokenizer:
         return ModelFiles(has_tokenizer=False, config=model.architecture)
@@ -62,8 +69,8 @@ def fetch_encoder(vision: VisionSpec, with_weights: bool, start: Path | None = N
     return found
 
 
-def _content(files: list[Path]) -> str:
-    return digest({file.name: file_digest(file) for file in files})[:16]
+def _content(pins: Pins) -> str:
+    return digest({file.name: known for file, known in pins.items()})[:16]
 
 
 def _find(model: ModelSpec) -> ModelFiles:
@@ -96,7 +103,8 @@ def _local(model: ModelSpec, folder: Path) -> ModelFiles:
     if model.pretrained and not weights:
         raise InputError(f"model.id={model.id} holds no model.safetensors or pytorch_model.bin.")
     files = _matching(folder, _patterns(model)) + weights + _matching(folder, [PROJECTION_FILE] * model.pretrained)
-    return ModelFiles(folder=folder, revision=f"local-{_content(files)}")
+    pins = pin(files)
+    return ModelFiles(folder=folder, revision=f"local-{_content(pins)}", pins=pins)
 
 
 def fetch_adapter(where: str) -> Adapter:
@@ -115,9 +123,8 @@ def fetch_adapter(where: str) -> Adapter:
         ) from None
     if len(files := _matching(folder, _ADAPTER)) < 2:
         raise InputError(f"model.adapter={where} has no {_ADAPTER[1]}.")
-    return Adapter(
-        folder=folder.resolve(), digest=_content(files + _matching(folder, [PROJECTION_FILE])), config=config
-    )
+    pins = pin(file.absolute() for file in files + _matching(folder, [PROJECTION_FILE]))
+    return Adapter(folder=folder.resolve(), digest=_content(pins), config=config, pins=pins)
 
 
 def _download(model: ModelSpec, repo: str) -> ModelFiles:

@@ -1,14 +1,33 @@
 """A cell's model and data, found on this machine and pinned to their content."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from lexp.spec.digest import file_digest
+from lexp.spec.errors import InputError
 from lexp.spec.groups import ModelSpec
 
 ROUGH_TOKENIZER = "rough"
 """Stands in where a plan cannot have the model's own. It gives only lengths."""
+
+
+Pins = dict[Path, str]
+"""The hash that each of some files had when the sweep found it."""
+
+
+def pin(files: Iterable[Path]) -> Pins:
+    return {file: file_digest(file) for file in files}
+
+
+def check_unchanged(*pinned: Pins) -> None:
+    """Identities and cache keys are made of these hashes, so other content must not be used under them."""
+    for pins in pinned:
+        for file, known in pins.items():
+            if not file.is_file() or file_digest(file) != known:
+                raise InputError(f"{file} has changed since the command started. Run it again once the file is ready.")
 
 
 class ModelFiles(BaseModel):
@@ -22,6 +41,8 @@ class ModelFiles(BaseModel):
     """False for a model that is built from its architecture to train on token ids."""
     config: dict[str, Any] = {}
     """What its config.json states."""
+    pins: Pins = {}
+    """Empty for the hub's files, which do not change."""
 
     def settings(self, model: ModelSpec) -> dict[str, Any]:
         """The model's config as far as it is written down, with no need for Transformers."""
@@ -36,6 +57,8 @@ class ModelFiles(BaseModel):
 class DataFile(BaseModel):
     path: Path
     digest: str
+    """Of everything that decides its rows."""
+    pins: Pins = {}
 
 
 class DataFiles(BaseModel):
@@ -53,6 +76,7 @@ class Adapter(BaseModel):
     folder: Path
     digest: str
     config: dict[str, Any]
+    pins: Pins = {}
 
 
 class Continued(BaseModel):
