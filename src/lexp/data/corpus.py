@@ -97,6 +97,10 @@ class Split:
             *self.about(self._filtered, f"dropped: over data.max_characters={self._max_characters}", named),
         ]
 
+    @property
+    def is_sample(self) -> bool:
+        return bool(len(self._beyond_size))
+
     def how_unlike_the_rest(self) -> str | None:
         """What sets these examples apart from those that `size` left out."""
         return how_unlike(self.store, self.usable, self._beyond_size)

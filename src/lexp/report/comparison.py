@@ -131,7 +131,12 @@ class Comparison:
 
         if unequal := [name for key, name in _TRAINED_WITH.items() if differs(key)]:
             self.warnings.append(f"These cells differ in their {' and '.join(unequal)}, not only in how they train.")
-        if not any(map(differs, _SCORED_ON[self.quality])):
+        results = [run.result for entry in entries for run in entry.runs]
+        revisions = {result.revision for result in results if result.environment.get("scorer") == "final_number"}
+        has_older_rules = self.quality == "accuracy" and len(revisions) > 1
+        if has_older_rules:
+            self.warnings.append("An earlier release scored some of these cells. Repeat their command to check them.")
+        elif not any(map(differs, _SCORED_ON[self.quality])):
             return True
         on, what = ("tokens", "losses") if self.quality == "eval_loss" else ("questions or rules", "accuracies")
         self.why_unranked = f"these cells were scored on different {on}"

@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from lexp.results.metrics import METRICS
 
 SCHEMA = 1
+REVISION = 1
+"""Raised with a correction that may change what a cell of the same identity computes. See `sweep.outdated`."""
 
 Status = Literal["ok", "oom", "unsupported", "diverged", "timeout", "failed", "interrupted", "pruned"]
 
@@ -33,6 +35,8 @@ class Result(BaseModel):
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
 
     version: int = Field(default=SCHEMA, alias="schema")
+    revision: int = 0
+    """The `REVISION` that made it, or under which it was found to hold."""
     status: Status = "interrupted"
     error: str | None = None
     overrides: list[str] = []

@@ -1,7 +1,7 @@
 """What a worker process is asked to do."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -67,6 +67,10 @@ class Prepared(BaseModel):
     total: int = 0
     """With the method's own. Both are 0 if it cannot say without weights."""
     peak_tflops: float | None = None
+    conditions: dict[str, Any] = {}
+    """What the cell would be trained and scored on, as its result's environment gives it."""
+    lacks_positions: bool = False
+    """Some question leaves the model too few for a whole answer."""
 
     @staticmethod
     def file_in(folder: Path) -> Path:
