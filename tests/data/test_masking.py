@@ -1,5 +1,6 @@
 """Which tokens are trained."""
 
+import re
 from functools import cache
 
 import pytest
@@ -12,7 +13,7 @@ from lexp.data.encode import TextEncoder
 from lexp.data.examples import Chat, Pair, Text
 from lexp.data.formats.row import RowError
 from lexp.data.messages import read_turns, said
-from lexp.models.tokenizer import byte_tokenizer
+from lexp.models.tokenizer import byte_tokenizer, stop_tokens
 from support.corpora import encoded, trained_runs
 
 EACH = "{% for m in messages %}"
@@ -186,3 +187,62 @@ def test_the_seam_is_tokenised_as_at_inference_and_no_answer_goes_untrained(name
 def test_half_a_character_is_refused():
     with pytest.raises(RowError, match="half of a character"):
         encoded(Pair("a", "\ud83d"), tokenizer_with())
+
+
+ASKED, CALLED, ANSWERED = (turn.message for turn in TOOL_CHAT.turns[:3])
+CALLS = "{% for c in m.tool_calls or [] %}{{c.function.name}}{{c.function.arguments | tojson}}{% endfor %}"
+
+
+def rendered(template, messages):
+    """The whole text, its trained pieces, and the notes."""
+    encoder = TextEncoder(tokenizer_with(template))
+    text, spans, *_ = encoder.render(Chat(read_turns(messages, "messages"), []))
+    return text, [text[start:end] for start, end in spans], " ".join(encoder.notes)
+
+
+@pytest.mark.parametrize("given_id", [{}, {"id": "call_0123456789abcdef"}])
+def test_calls_get_the_ids_that_a_template_insists_on(given_id):
+    template = (
+        EACH + "<s>{{m.role}}:{{m.content}}{{m.tool_call_id}}{% for c in m.tool_calls or [] %}"
+        "{{ raise_exception('bad id') if (c.id or '') | length != 9 }}{{c.function.name}}#{{c.id}}{% endfor %}<end>"
+        + ASK
+        + "<s>assistant:{% endif %}"
+    )
+    called = CALLED | {"tool_calls": [CALLED["tool_calls"][0] | given_id]}
+    text, runs, _ = rendered(template, [ASKED, called, ANSWERED, called, ANSWERED])
+    assert runs == ["add#call00001<end>", "add#call00002<end>"]
+    assert re.findall(r"three(\w*)", text) == ["call00001", "call00002"]
+
+
+def test_no_id_is_made_up_for_a_template_that_would_print_it_and_can_do_without():
+    template = EACH + "<s>{{m.content}}" + CALLS.replace("{{c.f", "{{c.id}}{{c.f", 1) + "<end>" + ASK + "<s>{% endif %}"
+    assert rendered(template, [ASKED, CALLED])[1] == ['add{"a": 1}<end>']
+
+
+def test_a_system_turn_that_is_shown_only_at_inference_opens_the_first_question():
+    template = (
+        EACH + "{% if m.role == 'user' %}[I]{{messages[0].content if loop.last}}{{m.content}}[/I]"
+        "{% elif m.role == 'assistant' %}{{m.content}}<end>{% endif %}{% endfor %}"
+    )
+    text, _, notes = rendered(template, [{"role": "system", "content": "S"}, ASKED, said("assistant", "3").message])
+    assert (text, "no system turn" in notes) == ("[I]S\n\n1+2?[/I]3<end>", True)
+
+
+def test_turns_with_no_stop_token_are_noted():
+    template = EACH + "{{m.role}}>{{m.content}}" + CALLS + "\n" + ASK + "assistant>{% endif %}"
+    _, runs, notes = rendered(template, [turn.message for turn in TOOL_CHAT.turns])
+    assert runs == ['add{"a": 1}', "3<|eos|>"]
+    assert "no stop token" in notes
+
+
+def test_a_template_that_drops_an_answer_is_refused():
+    with pytest.raises(RowError, match="turn 2 cannot be found"):
+        rendered("{{ messages[0].content }}", [ASKED, said("assistant", "3").message])
+
+
+def test_a_stop_token_need_not_be_flagged_as_special():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<over>", "word"])
+    tokenizer.chat_template = EACH + "{{m.content}}<over>{% endfor %}"
+    stops = stop_tokens(tokenizer, tokenizer(["a<over>", "a word"]).input_ids)
+    assert tokenizer.convert_ids_to_tokens(stops) == ["<|eos|>", "<over>"]

@@ -1,101 +1,131 @@
 """Find the assistant's turns in a rendered conversation, with no help from the template.
 
-The conversation is rendered a second time with a mark at each turn's end, which shows where the turns lie.
 A trained span is what the model must write: from the end of the generation prompt through the stop token.
 """
 
 import re
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import Any
 
-from lexp.data.chat_template import ASKING, CALLING, ChatTemplate
-from lexp.data.examples import Chat
+from lexp.data.chat_boundaries import Ending, find_endings, find_openings
+from lexp.data.chat_fitting import ChatFitter
+from lexp.data.chat_marks import Part, lay_out
+from lexp.data.chat_template import ChatTemplate
+from lexp.data.examples import Chat, Turn
 from lexp.data.formats.row import RowError
+from lexp.data.messages import Message, reasoning_of
 
 Span = tuple[int, int]
 
-# Private-use characters, which no template acts on.
-_OPEN, _CLOSE = "\U0010fff0", "\U0010fff1"
-_MARK = re.compile(f"{_OPEN}(start|end)(\\d+){_CLOSE}")
+_NOT_SPACE = re.compile(r"\S|\Z")
+_NOTES = {
+    "earlier reasoning": "The chat template leaves out the reasoning of earlier turns, so it is not trained. "
+    "To train a turn's reasoning, give it a row that ends with that turn.",
+    "reasoning": "The chat template has no place for the reasoning of some turns, so it is not trained. "
+    "To train it, write it as plain text in the turn's content.",
+    "only reasoning": "A turn that has reasoning but no answer is not trained.",
+    "text beside a call": "The chat template has no place for text before a tool call, so that text is not trained.",
+    "text": "The chat template leaves out part of some answers, so that part is not trained.",
+    "call": "The chat template leaves out some tool calls, so they are not trained.",
+    "no stop": "The chat template ends some turns with no stop token, so they do not teach the model to stop.",
+}
 
 
 class ChatSpans:
     def __init__(self, tokenizer: Any, notes: set[str]) -> None:
         self._template = template = ChatTemplate(tokenizer, notes)
-        self._eos: str = tokenizer.eos_token
-        asked, prompted = (template.probe([ASKING], prompt=prompt) for prompt in (False, True))
-        added = prompted.removeprefix(asked) if prompted.startswith(asked) else ""
-        self._header = added or prompted.rpartition(ASKING["content"])[2]
-
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
-        any_special = _any_of(special | {self._eos})
-        answer = {"role": "assistant", "content": _OPEN}
-        endings = [template.probe([ASKING, answer, *more]).partition(_OPEN)[2] for more in ([], [ASKING])]
-        stops = {found[0] for ending in endings if (found := any_special.match(ending.lstrip()))}
-        self._stop = _any_of(stops | {self._eos})
-        self._stop_of_call = _any_of({*stops, self._eos, *any_special.findall(template.probe([ASKING, CALLING]))[-1:]})
-        self._has_stop = bool(stops)
+        self._fit, self._notes = ChatFitter(template, notes), notes
+        self._openings = find_openings(template)
+        self._of_answer, self._of_call = find_endings(template, tokenizer)
 
     def __call__(self, chat: Chat) -> tuple[str, list[Span]]:
         if not any(turn.trained for turn in chat.turns):
             return "", []
-        turns, tools = self._template.fitted(chat)
-        text = self._template.render([turn.message for turn in turns], tools)
-        marks = self._marks(text, self._template.render([_marked(t.message, n) for n, t in enumerate(turns)], tools))
-        spans, after = [], 0
-        for number, turn in enumerate(turns):
-            if turn.message["role"] == "assistant":
-                later = (marks.get(("end", other)) for other in range(number + 1, len(turns)))
-                region = after, next((mark for mark in later if mark is not None), len(text))
-                span = self._span(text, region, marks.get(("start", number)), marks.get(("end", number)), turn.message)
-                if span is None and turn.trained:
-                    raise RowError(f"turn {number + 1} cannot be found in what the model's chat template writes")
-                spans += [span] if span and turn.trained else []
-                after = span[1] if span else after
-            else:
-                after = max(after, marks.get(("end", number), 0))
-        if not self._has_stop and turns[-1].trained:
-            text += self._eos
-            spans[-1] = spans[-1][0], len(text)
+        turns, tools = self._fit(chat)
+        text, parts, missing = lay_out(self._template, [turn.message for turn in turns], tools)
+        groups = [list(group) for _, group in groupby(parts, key=attrgetter("turn"))]
+        limits = [group[0].start for group in groups[1:]] + [len(text)]
+        spans, seen, after, has_spoken = [], set(), 0, False
+        for group, limit in zip(groups, limits, strict=False):
+            number = group[0].turn
+            message, trained = turns[number]
+            end = self._end(text, group[-1], limit, message) if message["role"] == "assistant" else None
+            if number in seen:  # The template puts this after a tool's result, where it would pass for the answer.
+                missing += [(number, part.kind) for part in group]
+            elif trained:
+                before = turns[number - 1].message["role"] if number else None
+                if before == "assistant" and number - 1 not in seen:
+                    after = self._past_empty_turns(text, after, group[0])
+                start = self._start(text, after, group[0], continues=before == "assistant" or has_spoken)
+                if end is None and number == len(turns) - 1:
+                    text += self._ending(message).closing
+                    end = len(text)
+                end = end or self._end_with_no_stop(text, group[-1], limit)
+                spans.append((start, end))
+            seen.add(number)
+            after, has_spoken = end or group[-1].end, message["role"] == "assistant"
+        self._note_losses(turns, missing, seen)
         return text, spans
 
-    def _span(
-        self, text: str, region: Span, start: int | None, end: int | None, message: dict[str, Any]
-    ) -> Span | None:
-        header = text.find(self._header, region[0], region[1] if start is None else start) if self._header else -1
-        if header >= 0:
-            start = header + len(self._header)
-        if start is None:
-            return None
-        if message.get("tool_calls"):
-            stop = self._stop_of_call.search(text, end or start, region[1])
-            return (start, stop.end()) if stop else None
-        if end is None:
-            return None
-        while end < len(text) and text[end].isspace():
-            end += 1
-        stop = self._stop.match(text, end)
-        return start, stop.end() if stop else end
+    def _ending(self, message: Message) -> Ending:
+        return self._of_call if "tool_calls" in message else self._of_answer
 
-    @staticmethod
-    def _marks(text: str, marked: str) -> dict[tuple[str, int], int]:
-        if _MARK.sub("", marked) != text:
-            raise RowError("the model's chat template rewrites this conversation, so its turns cannot be told apart")
-        marks, removed = {}, 0
-        for found in _MARK.finditer(marked):
-            marks[found[1], int(found[2])] = found.start() - removed
-            removed += len(found[0])
-        return marks
+    def _past_empty_turns(self, text: str, after: int, first: Part) -> int:
+        """They have no parts, but do have a header or a stop token."""
+        headers = [text.rfind(opening.header, after, first.start) for opening in self._openings]
+        return max(after, *headers, *(stop.end() for stop in self._of_answer.stop.finditer(text, after, first.start)))
+
+    def _start(self, text: str, after: int, first: Part, continues: bool) -> int:
+        """A turn that `continues` the assistant's last may have no header."""
+        for prompt, header, filler in self._openings:
+            if (found := text.find(prompt, after, first.start)) >= 0:
+                return found + len(prompt)
+            if (found := text.find(header, after, first.start)) >= 0:
+                start = found + len(header)
+                start += len(filler) if text.startswith(filler, start, first.start) else 0
+                return first.start if text[start : first.start].isspace() else start
+        if first.kind != "text" and not continues:
+            raise _not_found(first.turn)
+        return first.start if first.kind == "text" else _past_space(text, after)
+
+    def _end(self, text: str, last: Part, limit: int, message: Message) -> int | None:
+        """Just after the stop token, passing over any that the last call's arguments quote."""
+        stop = self._ending(message).stop
+        quoted = len(stop.findall(str(message["tool_calls"][-1]["function"]))) if last.kind == "call" else 0
+        found = next(islice(stop.finditer(text, last.end, limit), quoted, None), None)
+        return found.end() if found else None
+
+    def _end_with_no_stop(self, text: str, last: Part, limit: int) -> int:
+        self._notes.add(_NOTES["no stop"])
+        if last.kind != "call":
+            return _past_space(text, last.end)
+        headers = self._of_call.next_header, self._of_answer.next_header, *(each.header for each in self._openings)
+        for header in filter(str.strip, headers):
+            if (found := text.rfind(header, last.end, limit)) >= 0:
+                return found
+        raise _not_found(last.turn)
+
+    def _note_losses(self, turns: list[Turn], missing: list[tuple[int, str]], seen: set[int]) -> None:
+        for number, kind in missing:
+            message, trained = turns[number]
+            if message["role"] != "assistant":
+                self._notes.add(f"The chat template leaves out some {message['role']} turns, or part of their text.")
+            elif trained and kind == "reasoning":
+                is_history = number < len(turns) - 1 and self._template.shows_an_answers_reasoning
+                self._notes.add(_NOTES["earlier reasoning" if is_history else kind])
+            elif trained and number not in seen:
+                raise _not_found(number)
+            elif trained:
+                self._notes.add(_NOTES["text beside a call" if kind == "text" and "tool_calls" in message else kind])
+        for message, trained in turns:
+            if not (trained or message["content"].strip() or "tool_calls" in message) and reasoning_of(message):
+                self._notes.add(_NOTES["only reasoning"])
 
 
-def _any_of(tokens: set[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
+def _not_found(number: int) -> RowError:
+    return RowError(f"turn {number + 1} cannot be found in what the model's chat template writes")
 
 
-def _marked(message: dict[str, Any], number: int) -> dict[str, Any]:
-    """The marks go inside any white space, which many templates trim."""
-    content = message["content"]
-    if not (core := content.strip()):
-        return message
-    before, _, after = content.partition(core)
-    start = f"{_OPEN}start{number}{_CLOSE}" if message["role"] == "assistant" else ""
-    return message | {"content": f"{before}{start}{core}{_OPEN}end{number}{_CLOSE}{after}"}
+def _past_space(text: str, start: int) -> int:
+    return next(_NOT_SPACE.finditer(text, start)).start()

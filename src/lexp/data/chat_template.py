@@ -1,12 +1,10 @@
-"""Render conversations through a tokenizer's template, and see that it leaves nothing out."""
+"""Render conversations through a tokenizer's template, and find by probing what it can show."""
 
-import json
 from functools import cached_property
 from typing import Any
 
-from lexp.data.examples import Chat, Turn
 from lexp.data.formats.row import RowError
-from lexp.data.messages import said
+from lexp.data.messages import REASONING_KEYS, Message, last_question
 from lexp.spec.errors import one_line
 
 _PLAIN = (
@@ -18,15 +16,24 @@ _PLAIN = (
 )
 _PLAIN_NOTE = "The tokenizer has no chat template, so a plain one is used: 'User: ...\\nAssistant: ...', then EOS."
 
-_SOUGHT = "lexp_probe"
+THINK, END_THINK = "<think>", "</think>"
+# Stands for END_THINK while a template that would cut at it runs.
+_HIDDEN_END_THINK = "~lexp~think~"
+
+_SOUGHT = "lexp_sought"
 # Some templates insist on ids of nine characters.
-_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": _SOUGHT, "arguments": {"x": 1}}}
-_TOOL = {
-    "type": "function",
-    "function": {"name": _SOUGHT, "description": "d", "parameters": {"type": "object", "properties": {}}},
+_ID = "abcdefghi"
+_SCHEMA = {
+    "name": "lexp_tool",
+    "description": "lexp_description",
+    "parameters": {"type": "object", "properties": {"lexp_parameter": {"type": "string", "description": "d"}}},
 }
-ASKING = {"role": "user", "content": "?"}
-CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+ARGUMENT = "lexp_argument"
+_CALL = {"id": _ID, "type": "function", "function": {"name": "lexp_call", "arguments": {"x": ARGUMENT}}}
+ASKING: Message = {"role": "user", "content": "lexp_question"}
+ANSWERING: Message = {"role": "assistant", "content": "lexp_answer"}
+CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+RESULT: Message = {"role": "tool", "content": "lexp_result", "tool_call_id": _ID, "name": "f"}
 
 
 def added_before(tokenizer: Any) -> list[int]:
@@ -45,9 +52,16 @@ class ChatTemplate:
         if not tokenizer.chat_template or str(tokenizer.chat_template).endswith(_PLAIN):
             notes.add(_PLAIN_NOTE)
         give_plain_template(tokenizer)
-        self._tokenizer, self._notes = tokenizer, notes
+        self._tokenizer = tokenizer
+        # The templates of some vision-language models take content only as a list of parts.
+        self._takes_parts = False
+        self._takes_parts = not self._shows(ANSWERING["content"], [ASKING, ANSWERING]) and self._shows(
+            ANSWERING["content"], [_in_parts(ASKING), _in_parts(ANSWERING)]
+        )
 
-    def render(self, messages: list[dict[str, Any]], tools: list[Any] | None = None, prompt: bool = False) -> str:
+    def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        if self._takes_parts:
+            messages = list(map(_in_parts, messages))
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False
@@ -56,55 +70,124 @@ class ChatTemplate:
             raise RowError(f"the model's chat template refuses this conversation. {one_line(error, 160)}") from None
         return text
 
-    def probe(self, messages: list[dict[str, Any]], tools: list[Any] | None = None, prompt: bool = False) -> str:
+    def render_for_training(self, messages: list[Message], tools: list[Any]) -> str:
+        """Keeps the reasoning since the last question, which a template made only for inference cuts out."""
+        if not self.cuts_reasoning:
+            return self.render(messages, tools)
+        asked = last_question(messages) + 1
+        hidden = [m | {"content": m["content"].replace(END_THINK, _HIDDEN_END_THINK)} for m in messages[asked:]]
+        return self.render(messages[:asked] + hidden, tools).replace(_HIDDEN_END_THINK, END_THINK)
+
+    def probe(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         """Nothing, if the template refuses."""
         try:
             return self.render(messages, tools, prompt)
         except RowError:
             return ""
 
-    def fitted(self, chat: Chat) -> Chat:
-        """Whatever the template would drop or refuse, moved into turns that it shows."""
-        turns, tools = [self._with_tools_shown(turn) for turn in chat.turns], chat.tools
-        if tools and not self._shows["tools"]:
-            self._notes.add("The chat template has no place for tools, so they are listed in the system turn.")
-            listed, tools = "<tools>\n" + "".join(f"{_json(tool)}\n" for tool in tools) + "</tools>", []
-            if turns[0].message["role"] == "system":
-                listed = f"{turns.pop(0).message['content']}\n\n{listed}"
-            turns.insert(0, said("system", listed))
-        if len(turns) > 1 and turns[0].message["role"] == "system" and not self._shows["system"]:
-            self._notes.add("The chat template has no system turn, so its text opens the user's first turn.")
-            opening = turns.pop(0).message["content"]
-            if turns[0].message["role"] == "user":
-                opening += f"\n\n{turns.pop(0).message['content']}"
-            turns.insert(0, said("user", opening))
-        return Chat(turns, tools)
-
-    def _with_tools_shown(self, turn: Turn) -> Turn:
-        content, calls = turn.message["content"], turn.message.get("tool_calls")
-        if calls and not self._shows["calls"]:
-            self._notes.add("The chat template has no place for tool calls, so they are written as <tool_call> JSON.")
-            written = [f"<tool_call>{_json(call['function'])}</tool_call>" for call in calls]
-            return said(turn.message["role"], "\n".join(filter(None, [content, *written])))._replace(
-                trained=turn.trained
-            )
-        if turn.message["role"] == "tool" and not self._shows["results"]:
-            self._notes.add("The chat template has no tool turn, so results are the user's, as <tool_response>.")
-            return said("user", f"<tool_response>{content}</tool_response>")
-        return turn
+    def _shows(self, text: str, messages: list[Message], tools: list[Any] | None = None) -> bool:
+        return text in self.probe(messages, tools)
 
     @cached_property
-    def _shows(self) -> dict[str, bool]:
-        calls = _SOUGHT in self.probe([ASKING, CALLING])
-        answering = CALLING if calls else {"role": "assistant", "content": "!"}
-        result = {"role": "tool", "content": "lexp_result", "tool_call_id": _CALL["id"], "name": "f"}
-        return {
-            "calls": calls,
-            "results": "lexp_result" in self.probe([ASKING, answering, result]),
-            "tools": _SOUGHT in self.probe([ASKING], [_TOOL]),
-            "system": _SOUGHT in self.probe([{"role": "system", "content": _SOUGHT}, ASKING]),
-        }
+    def generation_prompt(self) -> str:
+        """If the template adds none, whatever closes the question."""
+        asked, prompted = (self.probe([ASKING], prompt=prompt) for prompt in (False, True))
+        added = prompted.removeprefix(asked) if prompted.startswith(asked) else ""
+        return added or prompted.rpartition(ASKING["content"])[2]
+
+    @cached_property
+    def shows_system(self) -> bool:
+        return self._shows(_SOUGHT, [{"role": "system", "content": _SOUGHT}, ASKING, ANSWERING])
+
+    @cached_property
+    def shows_two_user_turns(self) -> bool:
+        return bool(self.probe([ASKING, ASKING]))
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return self._shows("lexp_tool", [ASKING], [{"type": "function", "function": _SCHEMA}])
+
+    @cached_property
+    def shows_bare_tools(self) -> bool:
+        """Whether a schema with no `function` around it loses nothing."""
+        bare, wrapped = (self.probe([ASKING], [tool]) for tool in (_SCHEMA, {"type": "function", "function": _SCHEMA}))
+        return all(word in bare for word in ("lexp_tool", "lexp_description", "lexp_parameter") if word in wrapped)
+
+    @cached_property
+    def shows_tools_with_only_a_name(self) -> bool:
+        return self._shows(_SOUGHT, [ASKING], [{"type": "function", "function": {"name": _SOUGHT}}])
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        return self._shows("lexp_call", [ASKING, CALLING])
+
+    @cached_property
+    def shows_parallel_calls(self) -> bool:
+        second = _CALL | {"id": _ID[::-1], "function": {"name": _SOUGHT, "arguments": {}}}
+        return self._shows(_SOUGHT, [ASKING, CALLING | {"tool_calls": [_CALL, second]}])
+
+    @cached_property
+    def shows_results(self) -> bool:
+        return self._shows(RESULT["content"], [ASKING, CALLING if self.shows_calls else ANSWERING, RESULT])
+
+    @cached_property
+    def shows_ids(self) -> bool:
+        return self._shows(_ID, [ASKING, CALLING, RESULT])
+
+    @cached_property
+    def needs_ids(self) -> bool:
+        """Whether calls need ids, and results their call's id or name."""
+        return not self._takes_link({}, {})
+
+    @cached_property
+    def needs_short_ids(self) -> bool:
+        other = f"call_{_ID}"
+        return not self._takes_link({"id": other}, {"tool_call_id": other, "name": "f"})
+
+    def _takes_link(self, in_call: dict[str, str], in_result: dict[str, str]) -> bool:
+        call = {"type": "function", "function": _CALL["function"], **in_call}
+        results = [{"role": "tool", "content": _SOUGHT, **in_result}] * self.shows_results
+        text = self.probe([ASKING, CALLING | {"tool_calls": [call]}, *results])
+        return (_SOUGHT if results else "lexp_call") in text
+
+    @cached_property
+    def reasoning_key(self) -> str | None:
+        """The key under which a message's reasoning is shown."""
+        for key in REASONING_KEYS:
+            if any(self._shows(_SOUGHT, [ASKING, turn | {key: _SOUGHT}]) for turn in (ANSWERING, CALLING)):
+                return key
+        return None
+
+    @cached_property
+    def shows_an_answers_reasoning(self) -> bool:
+        """In the last turn. Some templates show reasoning only before a call."""
+        key = self.reasoning_key
+        return self._shows(_SOUGHT, [ASKING, ANSWERING | {key: _SOUGHT}]) if key else self.reasons_inline
+
+    @cached_property
+    def takes_text_and_reasoning_with_a_call(self) -> bool:
+        return bool(self.probe([ASKING, CALLING | {"content": "a", self.reasoning_key or "thinking": "b"}]))
+
+    @cached_property
+    def shows_inline_reasoning(self) -> bool:
+        return self._shows(_SOUGHT, [ASKING, ANSWERING | {"content": f"{THINK}{_SOUGHT}{END_THINK}a"}])
+
+    @cached_property
+    def copies_inline_reasoning(self) -> bool:
+        """Whether the last turn's <think> tags are the data's own, and not written anew by the template."""
+        content = f"a{THINK}b{END_THINK}c"
+        return self._shows(content, [ASKING, ANSWERING | {"content": content}])
+
+    @cached_property
+    def cuts_reasoning(self) -> bool:
+        """Whether the model may reason before it answers, but no turn is shown with its reasoning."""
+        return not (self.shows_inline_reasoning or self.reasoning_key or END_THINK in self.generation_prompt)
+
+    @cached_property
+    def reasons_inline(self) -> bool:
+        """Whether the model reasons in <think> tags, and the template has no key for that."""
+        return self.cuts_reasoning or (not self.reasoning_key and self.generation_prompt.rstrip().endswith(THINK))
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}

@@ -9,6 +9,8 @@ from lexp.data.columns import cell, plain_name
 from lexp.data.examples import Turn, as_text
 from lexp.data.formats.row import RowError, check_nesting
 
+Message = dict[str, Any]
+
 MOST_TURNS = 10_000
 
 _SPEAKERS = {
@@ -18,7 +20,9 @@ _SPEAKERS = {
     "tool": "tool function observation ipython functionresponse",
 }
 _ROLES = {name: role for role, names in _SPEAKERS.items() for name in names.split()}
-_KEPT = ("name", "tool_call_id", "reasoning_content", "thinking")
+_KEPT = ("name", "tool_call_id")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_TEXT_PARTS, _REASONING_PARTS = (None, "text", "input_text", "output_text"), ("thinking", "reasoning")
 
 
 def as_list(value: Any, what: str) -> list[Any]:
@@ -45,6 +49,15 @@ def said(role: str, content: str) -> Turn:
     return Turn({"role": role, "content": content}, trained=role == "assistant")
 
 
+def last_question(messages: list[Message]) -> int:
+    """The number of the user's last turn, or -1."""
+    return max((n for n, message in enumerate(messages) if message["role"] == "user"), default=-1)
+
+
+def reasoning_of(message: Message) -> str:
+    return next((message[key] for key in REASONING_KEYS if message.get(key, "").strip()), "")
+
+
 def _turn(message: Any, what: str) -> Turn:
     if not isinstance(message, dict) or (speaker := _first(message, "role", "from", "speaker")) is None:
         raise RowError(f"{what} should be an object with a role and content")
@@ -52,14 +65,18 @@ def _turn(message: Any, what: str) -> Turn:
     if name not in _ROLES:
         raise RowError(f"{what} has the unknown role '{speaker}'. Use system, user, assistant or tool")
     content = _first(message, "content", "value", "text", "refusal")
-    calls = message.get("tool_calls") or message.get("function_call") or []
+    calls = parsed(message.get("tool_calls") or message.get("function_call")) or []
     if name == "functioncall":
-        calls, content = _parsed(content), None
+        calls, content = parsed(content), None
     calls = [_tool_call(call, what) for call in (calls if isinstance(calls, list) else [calls])]
     if _ROLES[name] == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False, default=str)
 
-    turn = said(_ROLES[name], "" if content is None and calls else _content(content, what))
+    text, reasoning = ("", "") if content is None and calls else _content(content, what)
+    turn = said(_ROLES[name], text)
+    turn.message.update({key: _reasoning(message[key], what) for key in REASONING_KEYS if message.get(key) is not None})
+    if reasoning and not reasoning_of(turn.message):
+        turn.message[REASONING_KEYS[0]] = reasoning
     turn.message.update({key: message[key] for key in _KEPT if message.get(key) is not None})
     if calls:
         turn.message["tool_calls"] = calls
@@ -71,15 +88,34 @@ def _first(message: dict[str, Any], *names: str) -> Any:
     return next((found for name in names if (found := cell(message, name, required=False)) is not None), None)
 
 
-def _content(content: Any, what: str) -> str:
-    parts = []
+def _content(content: Any, what: str) -> tuple[str, str]:
+    """The text of its parts, and their reasoning."""
+    text = reasoning = ""
     for part in content if isinstance(content, list) else [content]:
-        if isinstance(part, dict):
-            if (text := _first(part, "text", "refusal")) is None:
-                raise RowError(f"{what} has a part of type '{part.get('type')}', and only text can be trained")
-            part = text
-        parts.append(as_text(part, f"the content of {what}"))
-    return "".join(parts)
+        if isinstance(part, dict) and part.get("type") in _REASONING_PARTS:
+            reasoning += _reasoning(part, what)
+        else:
+            text += as_text(_text_of(part, what) if isinstance(part, dict) else part, f"the content of {what}")
+    return text, reasoning
+
+
+def _text_of(part: dict[str, Any], what: str) -> Any:
+    is_text = part.get("type") in _TEXT_PARTS
+    # An image's part keeps its address under `value` too.
+    if (text := _first(part, "text", "refusal", *("value", "content") * is_text)) is not None:
+        return text
+    if is_text:
+        raise RowError(f"{what} has a part with no text under 'text', 'value' or 'content'")
+    raise RowError(f"{what} has a part of type '{part.get('type')}', and only text can be trained")
+
+
+def _reasoning(value: Any, what: str) -> str:
+    """Text, or parts that hold it."""
+    if isinstance(value, list):
+        return "".join(_reasoning(part, what) for part in value)
+    if isinstance(value, dict):
+        return _reasoning(_first(value, *_REASONING_PARTS, "text", "value", "content", "summary"), what)
+    return "" if value is None or value != value else as_text(value, f"the reasoning of {what}")
 
 
 def _tool_call(call: Any, what: str) -> dict[str, Any]:
@@ -87,11 +123,13 @@ def _tool_call(call: Any, what: str) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RowError(f"{what} has a tool call with no function's name")
     # OpenAI holds the arguments as JSON text, which a template would encode a second time.
-    called = {"name": function["name"], "arguments": _parsed(function.get("arguments") or {})}
+    arguments = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {})
+    called = {"name": function["name"], "arguments": parsed(arguments)}
     return {**({"id": call["id"]} if call.get("id") else {}), "type": "function", "function": called}
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
+    """What JSON text holds. Anything else stays as it is."""
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             value = json.loads(value)

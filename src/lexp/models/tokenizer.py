@@ -1,5 +1,6 @@
 """Load a model's tokenizer, or make one for a model that has no files."""
 
+from collections import Counter
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -28,12 +29,23 @@ def load_tokenizer(model: ModelSpec, files: ModelFiles) -> Any:
 
 
 def special_tokens(tokenizer: Any) -> set[int]:
-    return {*tokenizer.all_special_ids, *(n for n, token in tokenizer.added_tokens_decoder.items() if token.special)}
+    """Includes the added tokens that the chat template writes, whether or not they are flagged as special."""
+    template = str(tokenizer.chat_template or "")
+    added = tokenizer.added_tokens_decoder.items()
+    return {
+        *tokenizer.all_special_ids,
+        *(n for n, token in added if token.special or (token.content.strip() and token.content in template)),
+    }
 
 
 def stop_tokens(tokenizer: Any, answers: list[list[int]]) -> list[int]:
-    """EOS, and whatever else ends these answers, such as a chat's end of turn."""
-    return sorted({tokenizer.eos_token_id, *({answer[-1] for answer in answers} & special_tokens(tokenizer))})
+    """EOS, and whatever else ends these answers, such as a chat's end of turn.
+
+    A token that lies inside as many answers as it ends is no stop: gpt-oss's `<|end|>` also closes its reasoning.
+    """
+    ends = Counter(answer[-1] for answer in answers)
+    stops = (n for n in ends.keys() & special_tokens(tokenizer) if ends[n] > sum(n in a[:-1] for a in answers))
+    return sorted({tokenizer.eos_token_id, *stops})
 
 
 def decode(tokenizer: Any, tokens: list[int]) -> str:
