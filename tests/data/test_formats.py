@@ -6,6 +6,8 @@ import gzip
 import io
 import json
 import lzma
+import re
+import tarfile
 import zipfile
 
 import pandas as pd
@@ -13,9 +15,10 @@ import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from lexp.data.examples import Pair, Text
-from lexp.data.formats import json_stream
+from lexp.data.formats import compression, json_stream
 from lexp.data.formats.row import MOST_CHARACTERS
 from lexp.spec.errors import InputError
 from support.corpora import read
@@ -86,6 +89,10 @@ SAVINGS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "bzip2": lambda text: bz2.compress(text.encode()),
+    "bzip2 at level 1": lambda text: bz2.compress(text.encode(), 1),
+    "zstd in two frames": lambda text: b"".join(
+        pa.compress(part.encode(), "zstd", asbytes=True) for part in (text[:50], text[50:])
+    ),
     "xz": lambda text: lzma.compress(text.encode()),
 }
 
@@ -109,7 +116,8 @@ def test_parquet_and_arrow(tmp_path):
 def test_what_was_assumed_is_noted(tmp_path):
     (tmp_path / "rows.csv").write_bytes(LAYOUTS["title.csv"].encode("cp1252"))
     assert read(tmp_path / "rows.csv")[1] == [
-        "is not UTF-8, and was read as Windows-1252",
+        """was read as cp1252, which gives '"Café, “naïve”; costs 5 €?",007' on line 4; """
+        "if that is garbled, set data.encoding",
         "has its header on line 3; the lines above it are left out",
     ]
 
@@ -170,8 +178,13 @@ BROKEN = {
     "header only.csv": ("prompt,completion\n", "holds no rows"),
     "empty.jsonl": ("", "holds no rows"),
     "empty.csv": ("\n", "holds no rows"),
-    "mixed.jsonl": (JSONL.encode() + JSONL.encode("cp1252"), "line 5: this is not UTF-8 text"),
-    "cyrillic.csv": ("prompt,completion\nжизнь,любви\n".encode("cp1251"), "line 2: this is not UTF-8"),
+    "mixed.jsonl": (JSONL.encode("utf-8-sig") + b"\n" * 2**23 + b"\xe9", "line 8388613: this is not UTF-8 text"),
+    "wide.csv": ("prompt,completion" + ",c" * 40_000 + "\na,b", "line 1: the row has more than the limit of 20,000"),
+    "wide.jsonl": (GOOD + json.dumps(dict.fromkeys(range(40_000))), "line 2: the row has more than the limit"),
+    "long header.csv": ("a" * 2 * MOST_CHARACTERS, "line 1: the row is longer than"),
+    "rows.tar.gz": (gzip.compress(tarfile.TarInfo("a.csv").tobuf()), "is a tar archive"),
+    "cut.jsonl.zst": (pa.compress(JSONL.encode(), "zstd", asbytes=True)[:-9], "cut off inside its compression"),
+    "cut.jsonl.bz2": (bz2.compress(JSONL.encode())[:-9], "cut off inside its compression"),
     "zeros.jsonl": (GOOD.encode() + bytes(64), "line 2: this is not UTF-8 text"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-20], "cannot be read"),
     "cut.parquet": (pd.DataFrame(ROWS).to_parquet()[:-20], "is damaged"),
@@ -207,8 +220,11 @@ pairs = st.lists(st.builds(Pair, words, words.map("x{}".format)), min_size=1, ma
 
 @given(pairs, st.sampled_from(",;\t|"), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
 def test_whatever_pythons_csv_writes_comes_back(tmp_path_factory, rows, delimiter, encoding):
-    content = table(delimiter, rows=rows).encode(encoding)
-    assert examples(tmp_path_factory.getbasetemp(), "any.csv", content) == rows
+    file = tmp_path_factory.getbasetemp() / "any.csv"
+    file.write_bytes(table(delimiter, rows=rows).encode(encoding))
+    found, notes = read(file)
+    # A quoted cell with a tab on each of its lines cannot be told from stray quotes.
+    assert found == rows or (delimiter == "\t" and "stray quotes" in notes[0])
 
 
 @given(pairs, st.booleans(), st.sampled_from([None, 1]), st.booleans(), st.integers(1, 40))
@@ -242,3 +258,144 @@ def test_damage_anywhere_gives_examples_or_a_clear_error(tmp_path_factory, name,
 @pytest.mark.parametrize(("header", "answers"), [("question, answer", ["a", "b"]), ("question,answer", [" a", " b"])])
 def test_a_space_after_every_comma_is_layout_only_if_the_header_has_it_too(tmp_path, header, answers):
     assert [pair.completion for pair in examples(tmp_path, "typed.csv", f"{header}\nx, a\ny, b\n")] == answers
+
+
+def notes_on(tmp_path, name, content, **data):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    found, notes = read(tmp_path / name, **data)
+    return found, " ".join(notes)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Zażółć gęślą jaźń, bo książka leży na półce"),
+        ("cp1254", "Öğretmen İzmir'de güneşli bir gün geçirdi"),
+        ("mac_roman", "Un élève très naïf à côté de la fenêtre"),
+        ("gbk", "今天天气很好。我们一起去公园散步"),
+        ("shift_jis", "今日は天気がいいですね"),
+        ("cp1251", "Сегодня хорошая погода, и мы идём гулять"),
+    ],
+)
+def test_a_code_page_is_detected_and_shown_or_else_given(tmp_path, encoding, text):
+    content = table(rows=[("Say it", text)]).encode(encoding)
+    found, notes = notes_on(tmp_path, "a.csv", content)
+    assert found == [("Say it", text)]
+    assert text[:5] in notes
+    assert "on line 2; if that is garbled, set data.encoding" in notes
+    assert notes_on(tmp_path, "a.csv", content, encoding=encoding) == (found, "")
+
+
+def test_a_given_encoding_is_obeyed_and_doubted_for_a_utf8_file(tmp_path):
+    found, notes = notes_on(tmp_path, "a.csv", "q,a\nWhere,café\n", encoding="cp1252")
+    assert found == [("Where", "cafÃ©")]
+    assert "cafÃ©" in notes
+    assert examples(tmp_path, "a.csv", '\ufeff"q",a\nWhere,café\n', encoding="UTF8") == [("Where", "café")]
+
+
+def test_utf8_with_a_damaged_line_shows_its_garbling_and_the_line_is_found(tmp_path):
+    content = JSONL.encode() + JSONL.encode("cp1252")
+    assert re.search(r"Caf[^é]©.*garbled, set data.encoding", notes_on(tmp_path, "a.jsonl", content)[1])
+    with pytest.raises(InputError, match="line 5: this is not UTF-8 text"):
+        examples(tmp_path, "a.jsonl", content, encoding="utf-8")
+
+
+def test_utf8_may_first_show_itself_beyond_what_detection_reads(tmp_path):
+    content = GOOD + "\n" * 9 * 2**20 + JSONL
+    assert notes_on(tmp_path, "a.jsonl", content) == ([("a", "b"), *PAIRS], "")
+
+
+@pytest.mark.parametrize(
+    ("content", "expected", "note"),
+    [
+        (
+            "q,a,\nx,y,\nWhere,Rome, Italy\n",
+            [("x", "y"), ("Where", "Rome")],
+            "no column name, which are left out (line 3)",
+        ),
+        (
+            "q,,a\nx,lost,y\nz,lost,w\n",
+            [("x", "y"), ("z", "w")],
+            "no column name, which are left out (line 2 and 1 more)",
+        ),
+        (",q,a\nlost,x,y\n", [("x", "y")], "no column name"),
+        (",q,a\n0,x,y\n", [("x", "y")], ""),
+        ("q,a,,\nx,y\n", [("x", "y")], ""),
+        ("n,q,a,mark\nx,y,3\n2,z,w,5\n", [("y", "3"), ("z", "w")], "fewer cells than the header (line 2)"),
+        (
+            'q\ta\nx\t"Open\ny\tz\nw\t3"\n',
+            [("x", '"Open'), ("y", "z"), ("w", '3"')],
+            "stray quotes (line 2 and 1 more)",
+        ),
+        ('q\ta\n"Yes"\tSay "yes"\n', [('"Yes"', 'Say "yes"')], "stray quotes (line 2)"),
+        (
+            'q\ta\nx\t"Open\ny\nw\t3"\n',
+            [("x", "Open\ny\nw\t3")],
+            "quoted cells that hold tabs and line breaks (line 2)",
+        ),
+        ('q\ta\nx\t"Two\nlines"\ny\t"A ""quote"""\n', [("x", "Two\nlines"), ("y", 'A "quote"')], ""),
+    ],
+)
+def test_no_cell_is_lost_or_merged_in_silence(tmp_path, content, expected, note):
+    found, notes = notes_on(tmp_path, "a.csv", content)
+    assert found == expected
+    assert note in notes if note else not notes
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.txt"])
+@pytest.mark.parametrize("delimiter", ",\t;|")
+def test_a_table_with_no_header_is_read_through_data_columns(tmp_path, name, delimiter):
+    content, columns = table(delimiter, header=PAIRS[0], rows=PAIRS[1:]), ["prompt", "completion"]
+    assert notes_on(tmp_path, name, content, columns=columns) == (PAIRS, "")
+    assert notes_on(tmp_path, name, table(delimiter), columns=columns) == (PAIRS, "")
+    with pytest.raises(InputError, match=r"If it has no header.*data\.columns"):
+        examples(tmp_path, "b.csv", content)
+
+
+def test_data_columns_on_other_files(tmp_path):
+    columns = ["a", "q"]
+    assert examples(tmp_path, "a.tsv", '"No, he said\tx\ny, z\tw\n', columns=columns) == [
+        ("x", '"No, he said'),
+        ("w", "y, z"),
+    ]
+    assert examples(tmp_path, "a.jsonl", '["x", "y"]\n["z", "w"]', columns=columns) == [("y", "x"), ("w", "z")]
+    assert examples(tmp_path, "a.json", '[["x", "y"], ["z", "w"]]', columns=columns) == [("y", "x"), ("w", "z")]
+    assert examples(tmp_path, "a.csv", "one, two\nthree\n", columns=["text"]) == [Text("one, two"), Text("three")]
+    assert "data.columns is not used" in notes_on(tmp_path, "a.jsonl", JSONL, columns=columns)[1]
+    assert "seems to have a header on line 1" in notes_on(tmp_path, "a.csv", table(), columns=columns)[1]
+    with pytest.raises(InputError, match=r"line 1: 3 cells, but data\.columns has 2"):
+        examples(tmp_path, "a.csv", "x,y,z\n", columns=columns)
+
+
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda content: pa.compress(content, "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.txt.gz", "a.csv.bz2", "a.txt.xz", "a.json.zst"])
+def test_a_small_file_that_holds_a_huge_line_is_refused_long_before_its_end(tmp_path, name):
+    """The line has 16 GiB."""
+    content = COMPRESSORS[name.rpartition(".")[2]](b"a" * 2**22) * 2**12
+    with pytest.raises(InputError, match="holds a line longer than the limit of 32 MiB"):
+        examples(tmp_path, name, content)
+
+
+def test_so_is_one_that_holds_endless_blank_lines(tmp_path):
+    with pytest.raises(InputError, match="expands beyond the limit of 256 MiB"):
+        examples(tmp_path, "a.csv.zst", COMPRESSORS["zst"](b"\n" * 2**22) * 2**12)
+
+
+def test_columnar_files_have_the_same_limits(tmp_path, monkeypatch):
+    parquet.write_table(pa.table({f"c{n}": pa.nulls(1) for n in range(20_001)}), tmp_path / "wide.parquet")
+    with pytest.raises(InputError, match="limit of 20,000 columns"):
+        read(tmp_path / "wide.parquet")
+    monkeypatch.setattr(compression, "_LARGEST", 2**20)
+    frame = pd.DataFrame({"text": ["a" * 2**22]})
+    frame.to_parquet(tmp_path / "a.parquet", compression="zstd")
+    frame.to_feather(tmp_path / "a.arrow", compression="zstd")
+    for name in ("a.parquet", "a.arrow"):
+        with pytest.raises(InputError, match="expands beyond the limit"):
+            read(tmp_path / name)

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import unicodedata
 from unittest.mock import patch
 
@@ -43,7 +44,7 @@ def test_each_caption_follows_its_own_image_and_only_text_is_trained(tmp_path):
                 assert trained_runs(split[n], byte_tokenizer()) == ["noise" + " x" * (row % 4) + "<|eos|>"]
                 resized = np.asarray(noise(row).resize((16, 16), resample=2)).transpose(2, 0, 1)
                 assert np.array_equal(split.pixels([n])[0], resized)
-        assert corpus.warnings() == []
+        assert corpus.warnings() == ["Training files: metadata.jsonl."]
 
 
 def test_a_spreadsheet_and_a_table_with_an_image_column_give_the_same(tmp_path):
@@ -128,3 +129,12 @@ def test_images_with_no_encoder_and_an_encoder_with_no_images_are_told(tmp_path)
     (tmp_path / "folder" / "metadata.jsonl").unlink()
     with pytest.raises(InputError, match="has images but no text"):
         corpus_of(tmp_path / "folder")
+
+
+def test_a_list_of_one_image_in_an_archive(tmp_path):
+    folder = write_folder(tmp_path / "folder")
+    before = everything(corpus_of(folder))
+    rows = map(json.loads, (folder / "metadata.jsonl").read_text().splitlines())
+    listed = [{"images": [row.pop("file_name")]} | row for row in rows]
+    (folder / "metadata.jsonl").write_text("\n".join(map(json.dumps, listed)))
+    assert everything(corpus_of(shutil.make_archive(tmp_path / "all", "zip", folder))) == before

@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any, Literal
 
-from lexp.data.formats.row import RowError
+from lexp.data.formats.row import MOST_COLUMNS, RowError
 from lexp.spec.errors import suggestion
 from lexp.spec.groups import DataSpec
 
@@ -20,15 +21,16 @@ _NAMES = {
         "tgt assistant bot a",
     ],
     "text": ["text", "content document"],
-    "image": ["image", "filename", "imagepath imagefile imagefilename img", "filepath path file"],
+    "image": ["image", "filename", "imagepath imagefile imagefilename img", "filepath path file", "images"],
     "caption": ["caption", "text", "description"],
 }
-_OPTIONAL = {"messages": ("system", "tools"), "alpaca": ("input", "context", "system", "history")}
+_TIERS = {part: [frozenset(tier.split()) for tier in tiers] for part, tiers in _NAMES.items()}
+_OPTIONAL = {"messages": ("system", "tools", "functions"), "alpaca": ("input", "context", "system", "history")}
 
 Kind = Literal["messages", "alpaca", "pair", "text"]
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2 * MOST_COLUMNS)
 def plain_name(name: str) -> str:
     """Letter case, spaces and punctuation aside."""
     return re.sub(r"[\W_]+", "", name.casefold()) or name
@@ -40,12 +42,16 @@ class Form:
     columns: dict[str, str]
     """The column of each required part."""
 
-    def describe(self, names: Sequence[str], also_used: Sequence[str] = ()) -> str:
+    def unused(self, names: Sequence[str], also_used: Sequence[str] = ()) -> list[str]:
         wanted = {*map(plain_name, (*self.columns.values(), *also_used)), *_OPTIONAL.get(self.kind, ())}
-        used, unused = ([name for name in names if (plain_name(name) in wanted) == keep] for keep in (True, False))
+        return [name for name in names if plain_name(name) not in wanted]
+
+    def describe(self, names: Sequence[str], also_used: Sequence[str] = ()) -> str:
+        unused = self.unused(names, also_used)
+        used = list(filterfalse(set(unused).__contains__, names))
         kind = {"messages": "chat", "alpaca": "Alpaca as chat", "pair": "prompt and completion", "text": "text"}
         held = ("images with " if "image" in self.columns else "") + kind[self.kind]
-        return f"{held} from {_listed(used)}" + (f" (unused: {_listed(unused)})" if unused else "")
+        return f"{held} from {listed(used)}" + (f" (unused: {listed(unused)})" if unused else "")
 
 
 def recognise(names: Sequence[str], data: DataSpec, with_images: bool = False) -> Form:
@@ -53,13 +59,14 @@ def recognise(names: Sequence[str], data: DataSpec, with_images: bool = False) -
         return _recognise_text(names, data)
     image = _named("image", data.image, names) if data.image else _usual("image", names)
     if not image:
-        raise RowError(f"none of the columns {_listed(names)} is recognised as the image. Name it with data.image")
+        raise RowError(f"none of the columns {listed(names)} is recognised as the image. Name it with data.image")
     form = _recognise_caption([name for name in names if name != image], data)
     return Form(form.kind, form.columns | {"image": image})
 
 
-def image_columns(names: Sequence[str]) -> list[str]:
-    return _candidates("image", names)
+def usual_columns(part: str, names: Sequence[str]) -> list[str]:
+    """Those that have any of a part's usual names."""
+    return [name for name in names if any(plain_name(name) in tier for tier in _TIERS[part])]
 
 
 def _recognise_caption(names: Sequence[str], data: DataSpec) -> Form:
@@ -67,7 +74,7 @@ def _recognise_caption(names: Sequence[str], data: DataSpec) -> Form:
     if data.text or data.messages or (not data.completion and _candidates("messages", names)):
         return _recognise_text(names, data)
     answer = _named("completion", data.completion, names) if data.completion else _usual("caption", names)
-    asks = data.prompt or data.template or any(plain_name(name) in _NAMES["prompt"][0].split() for name in names)
+    asks = data.prompt or data.template or any(plain_name(name) in _TIERS["prompt"][0] for name in names)
     if answer and not asks:
         return Form("text", {"text": answer})
     if answer and not _candidates("completion", names):
@@ -96,7 +103,7 @@ def _recognise_text(names: Sequence[str], data: DataSpec) -> Form:
     if not configured and (text := _usual("text", names)):
         return Form("text", {"text": text})
     missing = "data.completion" if data.template else "data.prompt and data.completion, data.messages or data.text"
-    raise RowError(f"the columns {_listed(names)} are not recognised. Name them with {missing}")
+    raise RowError(f"the columns {listed(names)} are not recognised. Name them with {missing}")
 
 
 def is_header(names: Sequence[str], data: DataSpec, with_images: bool = False) -> bool:
@@ -114,9 +121,9 @@ def cell(row: Mapping[str, Any], column: str, *, required: bool = True) -> Any:
         return row[column]
     matches = [name for name in row if plain_name(name) == plain_name(column)]
     if len(matches) > 1:
-        raise RowError(f"{_listed(matches)} could each be '{column}'")
+        raise RowError(f"{listed(matches)} could each be '{column}'")
     if not matches and required:
-        raise RowError(f"'{column}' is missing; this row has {_listed(list(row)) or 'nothing'}")
+        raise RowError(f"'{column}' is missing; this row has {listed(list(row)) or 'nothing'}")
     return row[matches[0]] if matches else None
 
 
@@ -125,14 +132,14 @@ class _AmbiguousError(RowError):
 
 
 def _candidates(part: str, names: Sequence[str]) -> list[str]:
-    tiers = ([name for name in names if plain_name(name) in tier.split()] for tier in _NAMES[part])
+    tiers = ([name for name in names if plain_name(name) in tier] for tier in _TIERS[part])
     return next(filter(None, tiers), [])
 
 
 def _usual(part: str, names: Sequence[str]) -> str:
     found = _candidates(part, names)
     if len(found) > 1:
-        raise _AmbiguousError(f"{_listed(found)} could each be the {part}. Choose with data.{part}={found[0]}")
+        raise _AmbiguousError(f"{listed(found)} could each be the {part}. Choose with data.{part}={found[0]}")
     return found[0] if found else ""
 
 
@@ -140,11 +147,11 @@ def _named(part: str, column: str, names: Sequence[str]) -> str:
     found = [column] if column in names else [name for name in names if plain_name(name) == plain_name(column)]
     if not found:
         hint = suggestion(column, names)
-        raise RowError(f"data.{part}={column} is not a column.{hint} The columns are {_listed(names)}")
+        raise RowError(f"data.{part}={column} is not a column.{hint} The columns are {listed(names)}")
     if len(found) > 1:
-        raise _AmbiguousError(f"{_listed(found)} could each be data.{part}={column}")
+        raise _AmbiguousError(f"{listed(found)} could each be data.{part}={column}")
     return found[0]
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:12]) + (", ..." if len(names) > 12 else "")

@@ -1,20 +1,21 @@
-"""Which files of a folder or a glob are data, and of which split."""
+"""Which files of a folder or a glob are data."""
 
+import glob
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from lexp.data.formats.read import SUFFIXES, TEXT_SUFFIXES, format_suffix
+from lexp.data.formats.read import TABLE_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES, format_suffix
 from lexp.data.formats.token_file import TOKEN_SUFFIXES
+
+# A folder's data is of the first of these kinds that it has. Text files beside tables are notes on them.
+_KINDS = (TABLE_SUFFIXES, TEXT_SUFFIXES, TOKEN_SUFFIXES, WORKBOOK_SUFFIXES, {".zip"})
+DATA_SUFFIXES = set[str]().union(*_KINDS)
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|changelog)(\..*)?|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow", re.IGNORECASE
 )
-_SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "held_out": {"val", "valid", "validation", "dev", "eval"},
-    "test": {"test"},
-}
 
 
 def in_order(files: Iterable[Path]) -> list[Path]:
@@ -24,25 +25,44 @@ def in_order(files: Iterable[Path]) -> list[Path]:
 
 def data_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """The data files below a folder, and the other files that a person might have taken for data."""
-    files = in_order(
-        file
-        for file in folder.rglob("*")
-        if not any(part.startswith((".", "__", "~$")) for part in file.relative_to(folder).parts)
-        and not _ABOUT_THE_DATA.fullmatch(file.name)
-        and file.is_file()
+    hidden = (".", "__", "~$")
+    entries = in_order(
+        below / name
+        for below, names in _walk(folder, hidden)
+        for name in names
+        if not name.startswith(hidden) and not _ABOUT_THE_DATA.fullmatch(name)
     )
-    # Text files beside tables are notes on them.
-    tables = [file for file in files if format_suffix(file) in SUFFIXES - TEXT_SUFFIXES]
-    data = tables or [file for file in files if format_suffix(file) in TEXT_SUFFIXES]
-    data = data or [file for file in files if format_suffix(file) in TOKEN_SUFFIXES]
-    return data, in_order(set(files) - set(data))
+    files = [entry for entry in entries if entry.is_file()]
+    data = next(filter(None, ([file for file in files if format_suffix(file) in kind] for kind in _KINDS)), [])
+    return data, in_order(set(entries) - set(data))
 
 
-def by_split(folder: Path, files: list[Path]) -> dict[str, list[Path]]:
-    """Names count only where some file's says `train`, since a lone test.txt may be anything."""
-    splits: dict[str, list[Path]] = {name: [] for name in _SPLIT_WORDS}
-    words = {file: set(re.findall(r"[a-z]+", file.relative_to(folder).as_posix().lower())) for file in files}
-    labelled = any(found & _SPLIT_WORDS["train"] for found in words.values())
-    for file, found in words.items():
-        splits[next((name for name, own in _SPLIT_WORDS.items() if labelled and found & own), "train")].append(file)
-    return splits
+def matching_files(pattern: str) -> list[Path]:
+    return in_order({file for name in _expand(pattern) if (file := Path(name)).is_file()})
+
+
+def _expand(pattern: str) -> list[str]:
+    """`**` is walked here, since glob follows a loop of links until the system stops it."""
+    parts = Path(pattern).parts
+    if "**" not in parts:
+        return glob.glob(pattern)  # noqa: PTH207  Path.glob takes no absolute pattern.
+    at = parts.index("**")
+    tops, rest = glob.glob(str(Path(*parts[:at]))), parts[at + 1 :] or ("*",)  # noqa: PTH207
+    folders = (below for top in tops for below, _ in _walk(Path(top), (".",)))
+    return [name for below in folders for name in _expand(str(Path(glob.escape(str(below)), *rest)))]
+
+
+def _walk(top: Path, hidden: tuple[str, ...]) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder once, with its files' names. Links come after real folders, and none that leads back up counts."""
+    starts, seen = [top], set(top.resolve().parents)
+    for start in starts:
+        for name, children, files in os.walk(start):
+            folder = Path(name)
+            if (real := folder.resolve()) in seen:
+                children.clear()
+                continue
+            seen.add(real)
+            children[:] = sorted(child for child in children if not child.startswith(hidden))
+            links = (folder / child for child in children if (folder / child).is_symlink())
+            starts += [link for link in links if link.resolve() not in real.parents]
+            yield folder, files

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from lexp.data.saved_datasets import live_shards, stale_shards
 from lexp.results.cache import cached
 from lexp.spec.errors import InputError, one_line
 
@@ -15,8 +16,9 @@ def fetch_split(setting: str, repo: str, config: str | None, split: str, revisio
 
     for noisy in ("datasets", "huggingface_hub"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
+    files = _without_stale_shards(Path(repo))
     try:
-        rows = datasets.load_dataset(repo, config, split=split, revision=revision)
+        rows = datasets.load_dataset(repo, config, split=split, revision=revision, data_files=files)
     except datasets.exceptions.DatasetNotFoundError as error:
         raise InputError(f"{setting} is no file or folder here, and the hub does not offer it. {_ADVICE}") from error
     except ValueError as error:
@@ -33,3 +35,10 @@ def fetch_split(setting: str, repo: str, config: str | None, split: str, revisio
 
     # The names of these files change with the data set's revision.
     return cached("hub", [repo, split, rows.cache_files], write) / name
+
+
+def _without_stale_shards(folder: Path) -> dict[str, list[str]] | None:
+    """`load_dataset` would read every shard of a saved data set."""
+    if not (folder / "dataset_dict.json").is_file() or not stale_shards(folder.glob("*/*.arrow"), folder):
+        return None
+    return {split: list(map(str, shards)) for split, shards in live_shards(folder).items()}

@@ -9,10 +9,13 @@ from typing import Any
 from lexp.data.formats.row import RowError
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".pgm", ".ppm")
+_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
 
 
 def image_in(value: Any, column: str, folder: Path) -> Path | bytes:
     """`folder` is that of the file which holds the row. `datasets` stores an image as its `bytes` and `path`."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, bytes):
@@ -28,8 +31,15 @@ def image_in(value: Any, column: str, folder: Path) -> Path | bytes:
 
 
 def looks_like_image(value: Any) -> bool:
-    is_held = isinstance(value, dict) and "bytes" in value
-    return is_held or (isinstance(value, str) and value.lower().endswith(IMAGE_SUFFIXES))
+    """Whether this is an image, its file or its address, or a list of those."""
+    if isinstance(value, list):
+        return bool(value) and looks_like_image(value[0])
+    if isinstance(value, dict):
+        return looks_like_image(value.get("bytes")) or looks_like_image(value.get("path") or value.get("url"))
+    if isinstance(value, bytes):
+        return value.startswith(_SIGNATURES) or value[8:12] in (b"WEBP", b"avif")
+    name = value.partition("?")[0].lower() if isinstance(value, str) else ""
+    return name.endswith(IMAGE_SUFFIXES) or name.startswith("data:image/")
 
 
 def _places(name: str, folder: Path) -> Iterator[Path]:

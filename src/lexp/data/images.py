@@ -38,6 +38,7 @@ class ImageStore:
 
     def __init__(self, files: Sequence[DataFile], spec: Spec, encoder: "Encoder") -> None:
         key = [_DECODING_VERSION, encoder.preparation, spec.data.image, [file.digest for file in files]]
+        key += [[spec.data.encoding, spec.data.columns]] if spec.data.encoding or spec.data.columns else []
         folder = cached("pixels", key, partial(_write, files, spec, encoder))
         self.tokens = encoder.tokens
         self._file, self._shape = folder / "pixels.bin", encoder.intake.shape

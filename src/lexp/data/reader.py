@@ -6,31 +6,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lexp.data.columns import Form, cell, image_columns, is_header, recognise
+from lexp.data.columns import Form, cell, is_header, recognise
 from lexp.data.examples import Chat, Example, Pair, Pictured, Text, Turn, as_text
 from lexp.data.formats.passages import Passage
 from lexp.data.formats.read import read_rows
-from lexp.data.formats.row import Reading, RowError
-from lexp.data.image_column import image_in, looks_like_image
+from lexp.data.formats.row import MOST_COLUMNS, TOO_WIDE, Reading, RowError
+from lexp.data.image_column import image_in
 from lexp.data.messages import as_list, read_turns, said
+from lexp.data.unused_columns import UnusedColumns, other_uses
 from lexp.spec.errors import InputError
 from lexp.spec.groups import DataSpec
 from lexp.spec.schema import Spec
 
 # A passage of this many characters to a token of seq_len seldom overflows.
 _CHARACTERS_PER_TOKEN = 3
-_NAME_AN_ENCODER = "set vision.id, such as to facebook/dinov2-small"
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
 
 
 def start_reading(path: Path, spec: Spec, is_only_file: bool = True) -> Reading:
-    names_columns = partial(is_header, data=spec.data, with_images=spec.vision.is_on)
-    return Reading(path, names_columns, _CHARACTERS_PER_TOKEN * spec.seq_len, is_only_file, spec.vision.is_on)
+    data, with_images = spec.data, spec.vision.is_on
+    names_columns = partial(is_header, data=data, with_images=with_images)
+    passage_length = _CHARACTERS_PER_TOKEN * spec.seq_len
+    return Reading(path, names_columns, passage_length, is_only_file, with_images, data.encoding, data.columns)
 
 
 def read_examples(reading: Reading, data: DataSpec) -> Iterator[tuple[int, Example | Pictured]]:
     """Each with its line or row in the file."""
-    form, number = None, 0
+    columns, number = None, 0
     for number, value in read_rows(reading):
         try:
             if isinstance(value, Passage):
@@ -38,31 +40,39 @@ def read_examples(reading: Reading, data: DataSpec) -> Iterator[tuple[int, Examp
                 reading.form, example = "running text", Text(*value)
                 yield number, example
                 continue
-            row = _as_mapping(value)
-            if form is None:
-                form = _form_of(row, data, reading)
-                reading.form = form.describe(list(row), _PLACEHOLDER.findall(data.template or ""))
+            row = _as_mapping(value, data.columns)
+            if columns is None:
+                columns = _columns_of(number, row, data, reading)
+            columns.check(number, row)
+            form = columns.form
             yield (
                 number,
                 _pictured(row, form, data, reading.path) if reading.takes_images else _example(row, form, data),
             )
         except RowError as cause:
-            raise reading.error(number if form else reading.header_line or number, cause) from None
+            raise reading.error(number, cause) from None
+    if columns:
+        reading.form = columns.describe()
+        reading.notes += columns.notes(reading.unit)
     if not number and reading.is_only_file:
         raise InputError(f"{reading.path} holds no rows.")
     if not number:
         reading.notes.append("holds no rows")
 
 
-def _form_of(row: Mapping[str, Any], data: DataSpec, reading: Reading) -> Form:
-    unseen = not reading.takes_images and any(looks_like_image(row[name]) for name in image_columns(list(row)))
+def _columns_of(number: int, row: Mapping[str, Any], data: DataSpec, reading: Reading) -> UnusedColumns:
+    """From a table's header, or else from the first row."""
+    line, names = reading.header or (number, list(row))
+    if data.columns and not reading.header and names != data.columns:
+        reading.notes.append("names its own columns, so data.columns is not used for it")
     try:
-        form = recognise(list(row), data, reading.takes_images)
+        form = recognise(names, data, reading.takes_images)
     except RowError as cause:
-        raise RowError(f"{cause}. Or to train on its images, {_NAME_AN_ENCODER}" if unseen else cause) from None
-    if unseen:
-        reading.notes.append(f"has images, which are left out; to train on them, {_NAME_AN_ENCODER}")
-    return form
+        advice = [str(cause), *other_uses(row, reading.takes_images)]
+        if reading.header and line and not reading.is_header(names):
+            advice.append("If it has no header, name its columns, as in 'data.columns=[prompt,completion]'")
+        raise reading.error(line or number, ". ".join(advice)) from None
+    return UnusedColumns(form, names, data, _PLACEHOLDER.findall(data.template or ""))
 
 
 def _pictured(row: Mapping[str, Any], form: Form, data: DataSpec, file: Path) -> Pictured:
@@ -79,9 +89,15 @@ def _refuse_column_settings(data: DataSpec, reading: Reading) -> None:
             raise InputError(f"{reading.path} is running text with no columns, so data.{key} does not apply.")
 
 
-def _as_mapping(value: Any) -> Mapping[str, Any]:
+def _as_mapping(value: Any, columns: list[str] | None) -> Mapping[str, Any]:
     if isinstance(value, dict):
+        if len(value) > MOST_COLUMNS:
+            raise RowError(TOO_WIDE)
         return value
+    if isinstance(value, list) and columns:
+        if len(value) != len(columns):
+            raise RowError(f"{len(value)} values, but data.columns has {len(columns)}")
+        return dict(zip(columns, value, strict=True))
     if isinstance(value, str | list):
         return {"text" if isinstance(value, str) else "messages": value}
     raise RowError(f"a row should be an object with named columns, and this is {'null' if value is None else value}")

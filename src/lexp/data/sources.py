@@ -1,32 +1,43 @@
 """Turn the data settings into files on this machine."""
 
-import glob
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
-from lexp.data import arithmetic, folders, shapes, synthetic
+from lexp.data import arithmetic, shapes, synthetic
 from lexp.data.examples import Pictured
-from lexp.data.formats.read import SUFFIXES, format_suffix
-from lexp.data.formats.token_file import TOKEN_SUFFIXES
+from lexp.data.file_sets import FileSet
+from lexp.data.folders import DATA_SUFFIXES
+from lexp.data.formats.decoding import check_encoding_name
+from lexp.data.formats.read import format_suffix, interpretation
+from lexp.data.formats.token_file import is_token_file
 from lexp.data.hub import fetch_split
-from lexp.data.image_column import IMAGE_SUFFIXES
 from lexp.data.reader import read_examples, start_reading
 from lexp.data.shards import are_tokens
 from lexp.results.cache import cached
 from lexp.spec.digest import digest, file_digest, files_digest
-from lexp.spec.errors import InputError, suggestion
+from lexp.spec.errors import InputError
 from lexp.spec.groups import DataSpec
-from lexp.spec.inputs import DataFile, DataFiles
+from lexp.spec.inputs import DataFile, DataFiles, pin
 from lexp.spec.schema import Spec
 
 _GENERATED_SIZES = {"train": 1000, "held_out": 100}
 _MOST_GENERATED = 1_000_000
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-_FOR_TEXT = ("prompt", "completion", "text", "messages", "template", "train_on_prompt", "max_characters")
+_FOR_TEXT = (
+    "prompt",
+    "completion",
+    "text",
+    "messages",
+    "template",
+    "train_on_prompt",
+    "max_characters",
+    "encoding",
+    "columns",
+)
 _GLANCE_ROWS, _GLANCE_BELOW_BYTES = 2000, 64 * 2**20
 
 
@@ -43,31 +54,53 @@ def _with_its_images(file: DataFile, spec: Spec) -> DataFile:
     examples = read_examples(start_reading(file.path, spec, is_only_file=False), spec.data)
     named = [each.image for _, each in examples if isinstance(each, Pictured) and isinstance(each.image, Path)]
     with _reading():
-        return DataFile(path=file.path, digest=digest([file.digest, files_digest(named)]))
+        return file.model_copy(update={"digest": digest([file.digest, files_digest(named)])})
 
 
 def find_data(data: DataSpec, with_test: bool = True) -> DataFiles:
-    notes: list[str] = []
     if data.generator == "synthetic":
         return _synthetic(data)
+    if data.encoding:
+        check_encoding_name(data.encoding)
+    notes: list[str] = []
+    with _reading():
+        found = _files_by_split(data, with_test, notes)
+        # The unrelated text is read with none of the training data's settings.
+        pinned = {
+            name: [_pinned(file, None if name == "unrelated" else data.encoding) for file in files]
+            for name, files in found.items()
+        }
+    return DataFiles(notes=notes, has_text=not all(are_tokens(files) for files in pinned.values() if files), **pinned)
+
+
+def _files_by_split(data: DataSpec, with_test: bool, notes: list[str]) -> dict[str, list[Path]]:
+    local = None
     if data.path is None:
         train, held_out, test = _generate(data)
     elif _is_repository(data.path, data.config or data.split or data.eval_split or data.test_split):
         train = [fetch_split(f"data.path={data.path}", data.path, data.config, data.split or "train", data.revision)]
         held_out, test = [], []
     else:
-        (train, held_out), test = _training_files(data.path, data, notes), []
+        local, train, held_out, test = _local_files(data.path, data, notes), [], [], []
 
-    held_out = _other_split("eval", data, notes) or held_out
-    test = _other_split("test", data, notes) or test if with_test else []
-    unrelated = _find("data.forgetting_path", data.forgetting_path, notes) if data.forgetting_path else []
-    elsewhere = {file.resolve() for file in (*held_out, *test, *unrelated)}
-    if rest := [file for file in train if file.resolve() not in elsewhere]:
-        notes += _left_out(folders.in_order(set(train) - set(rest)), "of training, as used for scoring")
-        train = rest
-    found = {"train": train, "held_out": held_out, "test": test, "unrelated": unrelated}
-    pinned = {name: _pinned(files) for name, files in found.items()}
-    return DataFiles(notes=notes, has_text=not all(are_tokens(files) for files in pinned.values() if files), **pinned)
+    scoring: list[str] = []
+    held_out = _other_split("eval", data, scoring) or held_out
+    test = _other_split("test", data, scoring) or test if with_test else []
+    where = data.forgetting_path
+    unrelated = FileSet("data.forgetting_path", where, scoring).for_scoring("unrelated") if where else []
+    if local:
+        elsewhere = [*held_out, *(test if with_test else _unscored_test_files(data)), *unrelated]
+        train, own_held_out = local.for_training(elsewhere, holds_out=not held_out)
+        held_out = held_out or own_held_out
+    notes += scoring
+    return {"train": train, "held_out": held_out, "test": test, "unrelated": unrelated}
+
+
+def _unscored_test_files(data: DataSpec) -> list[Path]:
+    """With no scorer they need not exist, but those that do are still not trained on."""
+    with suppress(InputError):
+        return FileSet("data.test_path", data.test_path, []).for_scoring("test") if data.test_path else []
+    return []
 
 
 def _synthetic(data: DataSpec) -> DataFiles:
@@ -82,7 +115,7 @@ def _other_split(which: str, data: DataSpec, notes: list[str]) -> list[Path]:
     path, config, split = (getattr(data, f"{which}_{key}") for key in ("path", "config", "split"))
     key, where = (f"data.{which}_path", path) if path else ("data.path", data.path)
     if path and not _is_repository(path, config or split):
-        return _find(key, path, notes)
+        return FileSet(key, path, notes).for_scoring("held_out" if which == "eval" else "test")
     if not (path or split):
         return []
     if not where or not _is_repository(where, split or config):
@@ -107,9 +140,11 @@ def _glance_at(files: DataFiles, spec: Spec) -> None:
             sum(1 for _ in islice(read_examples(reading, spec.data), _GLANCE_ROWS))
 
 
-def _pinned(paths: list[Path]) -> list[DataFile]:
-    with _reading():
-        return [DataFile(path=path.absolute(), digest=file_digest(path)) for path in paths]
+def _pinned(path: Path, encoding: str | None) -> DataFile:
+    path = path.absolute()
+    pins = pin([path])
+    read_as = None if is_token_file(path) else interpretation(path, encoding)
+    return DataFile(path=path, digest=digest([pins[path], read_as]) if read_as else pins[path], pins=pins)
 
 
 @contextmanager
@@ -125,54 +160,15 @@ def _is_repository(where: str, config_or_split: str | None) -> bool:
     path = Path(where)
     if path.exists():
         return path.is_dir() and bool(config_or_split)
-    return (
-        bool(_HUB_ID.fullmatch(where))
-        and format_suffix(path) not in SUFFIXES | TOKEN_SUFFIXES
-        and not path.parent.exists()
-    )
+    return bool(_HUB_ID.fullmatch(where)) and format_suffix(path) not in DATA_SUFFIXES and not path.parent.exists()
 
 
-def _training_files(where: str, data: DataSpec, notes: list[str]) -> tuple[list[Path], list[Path]]:
-    files, folder = _find("data.path", where, notes), Path(where).expanduser()
+def _local_files(where: str, data: DataSpec, notes: list[str]) -> FileSet:
+    files = FileSet("data.path", where, notes)
     for key in ("config", "split", "revision"):
         if getattr(data, key):
             raise InputError(f"data.{key} applies to a data set on the hub, and data.path={where} is a file.")
-    if not folder.is_dir():
-        return files, []
-    splits = folders.by_split(folder, files)
-    if data.eval_path:
-        notes += _left_out(splits["held_out"] + splits["test"], "of training, as another split")
-        return splits["train"], []
-    notes += _left_out(splits["test"], "of training, as a test set")
-    notes += _left_out(splits["held_out"], "of training, as the held-out set")
-    return splits["train"], splits["held_out"]
-
-
-def _find(key: str, where: str, notes: list[str]) -> list[Path]:
-    path = Path(where).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        files, others = folders.data_files(path)
-        images = {file for file in others if file.suffix.lower() in IMAGE_SUFFIXES}
-        if images and not files:
-            raise InputError(f"{key}={where} has images but no text. Add a metadata.csv of file_name and text.")
-        if not files:
-            raise InputError(
-                f"{key}={where} holds no data file: none ends in {', '.join(sorted(SUFFIXES | TOKEN_SUFFIXES))}."
-            )
-        notes += _left_out([file for file in others if file not in images], "as not data")
-        return files
-    # Path.glob takes no absolute pattern.
-    if matches := [file for name in glob.glob(str(path), recursive=True) if (file := Path(name)).is_file()]:  # noqa: PTH207
-        return folders.in_order(matches)
-    near = [str(file) for file in islice(path.parent.iterdir(), 1000)] if path.parent.is_dir() else []
-    raise InputError(f"{key}={where}: no such file or folder.{suggestion(str(path), near)}")
-
-
-def _left_out(files: list[Path], why: str) -> list[str]:
-    names = ", ".join(file.name for file in files[:3]) + (f" and {len(files) - 3} more" if len(files) > 3 else "")
-    return [f"Left out {why}: {names}."] if files else []
+    return files
 
 
 def _generate(data: DataSpec) -> tuple[list[Path], list[Path], list[Path]]:

@@ -1,13 +1,12 @@
 """Read other tools' files and folders. Nothing is returned unless every file that is recognised is whole."""
 
-import lzma
 import os
 import re
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from lexp.data.formats.compression import CompressionError
 from lexp.data.formats.decoding import find_encoding, open_text
 from lexp.data.formats.read import format_suffix
 from lexp.data.formats.row import Reading
@@ -74,14 +73,14 @@ def _text_of(path: Path) -> str:
         encoding = find_encoding(Reading(path, is_header=bool, passage_length=0))
         with open_text(path, encoding) as file:
             text = file.read(_MOST_CHARACTERS + 1)
+    except CompressionError:
+        raise
     except InputError as error:
         with open_text(path, "utf-8", "replace") as file:
             is_damaged_log = recognise(file.read(_HEAD_CHARACTERS))
         raise (InputError if is_damaged_log else UnknownFormatError)(str(error)) from None
-    except EOFError:
-        raise InputError(f"{path} is cut off inside its compression.") from None
-    except (OSError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
     if len(text) > _MOST_CHARACTERS:
         raise UnknownFormatError(f"{path} is longer than the limit of {_MOST_CHARACTERS:,} characters.")
     return _COLOURS.sub("", text)

@@ -1,12 +1,24 @@
 """Rows from Parquet and Arrow files."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO, Any
 
-from lexp.data.formats.row import MOST_CHARACTERS, TOO_LONG, Reading, Row, RowError, check_nesting
+from lexp.data.formats.class_labels import class_names, with_class_names
+from lexp.data.formats.compression import check_expansion
+from lexp.data.formats.row import (
+    MOST_CHARACTERS,
+    MOST_COLUMNS,
+    TOO_LONG,
+    TOO_WIDE,
+    Reading,
+    Row,
+    RowError,
+    check_nesting,
+)
 from lexp.spec.errors import InputError, one_line
 
-PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+COLUMNAR = _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _ROWS_AT_ONCE = 256
 
 
@@ -15,33 +27,58 @@ def columnar_rows(file: IO[bytes], reading: Reading) -> Iterator[Row]:
 
     reading.unit, number = "row", 0
     try:
-        for batch in _batches(file):
+        schema, batches = _open(file, reading.path)
+        if len(schema) > MOST_COLUMNS:
+            raise reading.error(1, TOO_WIDE)
+        classes = class_names(reading.path, schema)
+        for batch in batches:
             for start in range(0, len(batch), _ROWS_AT_ONCE):
                 for row in batch.slice(start, _ROWS_AT_ONCE).to_pylist():
                     number += 1
                     check_nesting(row)
                     if _characters(row) > MOST_CHARACTERS:
                         raise RowError(TOO_LONG)
-                    yield Row(number, {name: _without_gaps(value) for name, value in row.items()})
+                    named = with_class_names(row, classes) if classes else row
+                    yield Row(number, {name: _without_gaps(value) for name, value in named.items()})
     except RowError as cause:
         raise reading.error(number, cause) from None
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{reading.path} is damaged after row {number}. {one_line(error, 160)}") from None
 
 
-def _batches(file: IO[bytes]) -> Iterator[Any]:
+def classes_in(file: IO[bytes], path: Path) -> dict[str, list[str]]:
+    import pyarrow as pa
+
+    try:
+        return class_names(path, _open(file, path)[0])
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"{path} is damaged. {one_line(error, 160)}") from None
+
+
+def _open(file: IO[bytes], path: Path) -> tuple[Any, Iterator[Any]]:
+    """The schema, and the record batches."""
     from pyarrow import ipc, parquet
 
     magic = file.read(8)
     file.seek(0)
-    if magic.startswith(PARQUET):
+    if magic.startswith(_PARQUET):
         # Buffered, so that a large row group is not read whole.
-        yield from parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(_ROWS_AT_ONCE)
-    elif magic.startswith(ARROW_FILE):
+        reader = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        for group in map(reader.metadata.row_group, range(reader.num_row_groups)):
+            check_expansion(path, path.stat().st_size, group.total_byte_size)
+        return reader.schema_arrow, reader.iter_batches(_ROWS_AT_ONCE)
+    if magic.startswith(_ARROW_FILE):
         reader = ipc.open_file(file)
-        yield from map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        yield from ipc.open_stream(file)
+        return reader.schema, _checked(map(reader.get_batch, range(reader.num_record_batches)), path)
+    reader = ipc.open_stream(file)
+    return reader.schema, _checked(reader, path)
+
+
+def _checked(batches: Iterator[Any], path: Path) -> Iterator[Any]:
+    """Arrow tells a compressed batch's size only by reading it."""
+    for batch in batches:
+        check_expansion(path, path.stat().st_size, batch.nbytes)
+        yield batch
 
 
 def _characters(value: Any) -> int:

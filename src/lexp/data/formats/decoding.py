@@ -1,93 +1,78 @@
 """From a file's bytes to its text."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from lexp.data.formats.compression import open_bytes
 from lexp.data.formats.row import Reading
+from lexp.spec.errors import InputError
 
-_BLOCK = 2**20
-_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY&SY": bz2.open, b"\xfd7zXZ\x00": lzma.open}
-# UTF-32's mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_UNDECODED = re.compile("[\udc80-\udcff]+")
-_BEYOND_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
-_NOT_TEXT = re.compile("[\x00\udc00-\udcff]")
+_BLOCK, _SAMPLE_BYTES = 2**20, 8 * 2**20
+# ASCII text can pass for the first two. Windows' code pages cover the others, and curly quotes too.
+_NEVER_DETECTED = ("utf-7", "hz", "iso-8859-1", "iso-8859-9")
+_NOT_TEXT = re.compile("[\x00\udcff]")
+_BEYOND_ASCII = re.compile("[^\x00-\x7f]")
 
 # As surrogateescape does, but for every byte, which UTF-16 needs.
 codecs.register_error("lexp.mark", lambda error: ("\udcff", error.end))
 
 
-@contextmanager
-def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Compression is told by content, since browsers unpack a file and keep its name."""
-    with path.open("rb") as file:
-        head = file.peek(16)
-        unpack = next((opener for magic, opener in _COMPRESSED.items() if head.startswith(magic)), None)
-        yield unpack(file) if unpack else file
+def detect_encoding(path: Path) -> str:
+    """chardet's verdict on the start of the file."""
+    import chardet
+
+    with open_bytes(path) as file:
+        sample = file.read(_SAMPLE_BYTES + 1)
+    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, compat_names=False, exclude_encodings=_NEVER_DETECTED)
+    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
 
 
 @contextmanager
 def open_text(path: Path, encoding: str, errors: str = "strict") -> Iterator[IO[str]]:
     """CRLF and CR become LF, and nothing else ends a line."""
-    with open_bytes(path) as file, io.TextIOWrapper(file, encoding, errors) as text:
+    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    with open_bytes(path) as file, io.TextIOWrapper(file, codec, errors) as text:
         yield text
 
 
-def find_encoding(reading: Reading) -> str:
-    """An encoding in which the whole file is text."""
-    with open_bytes(reading.path) as file:
-        encoding = _declared(file.read(4096))
-    line = _first_undecodable_line(reading.path, encoding or "utf-8")
-    if line is None:
-        return encoding or "utf-8"
-    if encoding is None and _looks_western(reading.path) and not _first_undecodable_line(reading.path, "cp1252"):
-        reading.notes.append("is not UTF-8, and was read as Windows-1252")
-        return "cp1252"
-    name = (encoding or "utf-8").removesuffix("-sig").upper()
-    raise reading.error(line, f"this is not {name} text. Repair the line, or save the whole file as UTF-8")
+def check_encoding_name(encoding: str) -> None:
+    try:
+        b"\0\0\0\0".decode(encoding, "lexp.mark")
+    except (LookupError, ValueError):
+        raise InputError(f"data.encoding={encoding} is not a text encoding, such as utf-8, cp1250 or gbk.") from None
 
 
-def _declared(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 16, 4 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+def find_encoding(reading: Reading, remedy: str = "save the whole file as UTF-8") -> str:
+    """The given or the detected encoding. The whole file has to be text in it."""
+    encoding = reading.encoding or detect_encoding(reading.path)
+    name = codecs.lookup(encoding).name.removesuffix("-sig")
+    line, example = 1, None
+    try:
+        with open_text(reading.path, encoding, "lexp.mark") as text:
+            while block := text.read(_BLOCK):
+                if ("\x00" in block or "\udcff" in block) and (found := _NOT_TEXT.search(block)):
+                    line += block.count("\n", 0, found.start())
+                    raise UnicodeError
+                example = example or _example(block, line)
+                line += block.count("\n")
+    except UnicodeError:
+        raise reading.error(line, f"this is not {name.upper()} text. Repair the line, or {remedy}") from None
+    # data.encoding applies to every file, and the test set may well be UTF-8.
+    if example and not name.startswith("utf") and (not reading.encoding or detect_encoding(reading.path)[:3] == "utf"):
+        reading.notes.append(f"was read as {name}, which gives {example}; if that is garbled, set data.encoding")
+    return encoding
 
 
-def _first_undecodable_line(path: Path, encoding: str) -> int | None:
-    line = 1
-    with open_text(path, encoding, "lexp.mark") as text:
-        while block := text.read(_BLOCK):
-            if ("\x00" in block or "\udcff" in block) and (found := _NOT_TEXT.search(block)):
-                return line + block.count("\n", 0, found.start())
-            line += block.count("\n")
-    return None
-
-
-def _looks_western(path: Path) -> bool:
-    """Windows-1252 decodes almost anything, so rule out damaged UTF-8, and scripts whose every letter is high."""
-    valid = invalid = in_long_runs = 0
-    with open_text(path, "utf-8", "surrogateescape") as text:
-        while block := text.read(_BLOCK):
-            runs = [len(run) for run in _UNDECODED.findall(block)]
-            valid += len(_BEYOND_ASCII.findall(block))
-            invalid += sum(runs)
-            in_long_runs += sum(run for run in runs if run >= 4)
-    return valid <= invalid / 50 and in_long_runs <= invalid / 3
+def _example(block: str, first_line: int) -> str | None:
+    """The first text that depends on the encoding, for a person to judge."""
+    if block.isascii() or not (found := _BEYOND_ASCII.search(block)):
+        return None
+    start = max(block.rfind("\n", 0, found.start()) + 1, found.start() - 10)
+    excerpt = block[start : start + 40].partition("\n")[0]
+    line = first_line + block.count("\n", 0, start)
+    return f"{excerpt!r} on line {line}"

@@ -1,18 +1,20 @@
 """Rows from CSV and TSV. Every cell stays text."""
 
 import csv
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import IO
 
-from lexp.data.formats.row import MOST_CHARACTERS, TOO_LONG, Reading, Row
+from lexp.data.formats.row import MOST_CHARACTERS, MOST_COLUMNS, TOO_LONG, TOO_WIDE, Reading, Row, Tally
+from lexp.data.formats.table import HEADER_WITHIN, is_filled, table_rows
 from lexp.spec.errors import InputError
 
 _DELIMITERS = ",\t;|"
-_HEADER_WITHIN = 30
 _SAMPLE = 1000
+_AS_A_WRITER_QUOTES = re.compile(r'[^"]*+|"(?:[^"]++|"")*+"')
 
 
 @dataclass(frozen=True)
@@ -24,61 +26,96 @@ class Layout:
     """Whether spaces after a delimiter belong to it, and not to the cell."""
 
 
+class _LimitError(InputError):
+    pass
+
+
 def find_layout(text: IO[str], reading: Reading, *, guess: bool) -> Layout | None:
     """The delimiter under which some early line names known columns. With `guess`, else the likeliest."""
-    best, best_score = None, (guess - 1, 0, False)
+    best, best_score, over_limit = None, (guess - 1, False, 0, False), None
     for delimiter in _DELIMITERS:
-        head: list[Row] = []
-        with suppress(InputError):
-            head.extend(islice(_records(text, Layout(delimiter, Row(0, []), padded=True), reading), _HEADER_WITHIN))
+        head, error = _head(text, Layout(delimiter, Row(0, []), padded=True), reading)
+        over_limit = over_limit or (error if isinstance(error, _LimitError) else None)
         for position, record in enumerate(head):
             even = all(len(other.value) == len(record.value) for other in head[position:])
             # Prose may well have a line that begins "Text, ...".
             is_table = guess or (even and position + 1 < len(head))
-            score = (is_table and reading.is_header(record.value), sum(map(bool, record.value)), even)
+            is_known = is_table and reading.is_header(record.value)
+            score = (is_known, is_known or (not error and len(record.value) > 1), sum(map(bool, record.value)), even)
             # A later line must do more than be even to take the place of an earlier one.
-            if score > best_score and (score[:2] > best_score[:2] or (best and best.delimiter != delimiter)):
+            if score > best_score and (score[:-1] > best_score[:-1] or (best and best.delimiter != delimiter)):
                 best, best_score = Layout(delimiter, record), score
+    if guess and over_limit and not best_score[0]:
+        raise over_limit
     return best if guess or best_score[0] > 0 else None
 
 
+def headerless_layout(text: IO[str], reading: Reading, usual: str) -> Layout:
+    """The delimiter that gives the most early lines a cell for each of `reading.columns`. `usual` wins a tie."""
+    header = Row(0, reading.columns)
+
+    def fit(delimiter: str, quoted: bool) -> tuple[int, int, bool]:
+        widths = [len(cells) for _, cells in _head(text, Layout(delimiter, header, quoted), reading)[0]]
+        is_split = len(header.value) > 1 and any(width > 1 for width in widths)
+        return widths.count(len(header.value)), is_split, delimiter == usual
+
+    candidates = [(delimiter, True) for delimiter in _DELIMITERS] + [("\t", False)] * (len(header.value) > 1)
+    return Layout(max(candidates, key=lambda candidate: fit(*candidate))[0], header)
+
+
 def delimited_rows(text: IO[str], layout: Layout, reading: Reading) -> Iterator[Row]:
-    layout = _with_quoting(text, layout, reading)
-    reading.header_line = layout.header.number
-    names = [name.strip() for name in layout.header.value]
-    for name in names:
-        if name and names.count(name) > 1:
-            raise reading.error(layout.header.number, f"the column '{name}' occurs twice")
-    repeated_headers = 0
-    for line, cells in _records(text, layout, reading):
-        if line < layout.header.number:
-            above = f"has its header on line {layout.header.number}; the lines above it are left out"
-            reading.notes += [above] * (above not in reading.notes)
-        elif [cell.strip("\ufeff ") for cell in cells] == names:
-            repeated_headers += line > layout.header.number
-        elif any(cell.strip() for cell in cells[len(names) :]):
-            cause = f"{len(cells)} cells, but the header has {len(names)}"
-            raise reading.error(line, f"{cause}. Put quotes around text that holds {layout.delimiter!r}")
-        else:
-            yield Row(line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
-    if repeated_headers:
-        reading.notes.append(f"repeats its header {repeated_headers} time(s); those lines are left out")
-
-
-def _with_quoting(text: IO[str], layout: Layout, reading: Reading) -> Layout:
-    """Many tools write TSV with no quoting at all, and people type a space after each comma."""
-
-    def is_even(candidate: Layout, lines: int | None) -> bool:
-        records = islice(_records(text, candidate, reading), lines)
-        try:
-            return all(len(cells) == len(layout.header.value) for n, cells in records if n >= layout.header.number)
-        except InputError:
-            return False
-
     if layout.delimiter == "\t":
-        unquoted = replace(layout, quoted=False)
-        return unquoted if not is_even(layout, None) and is_even(unquoted, None) else layout
-    return replace(layout, padded=_is_padded(text, layout, reading))
+        layout = replace(layout, quoted=_is_quoted(text, layout, reading))
+    elif layout.header.number:
+        layout = replace(layout, padded=_is_padded(text, layout, reading))
+    return table_rows(_records(text, layout, reading), layout.header, reading, layout.delimiter)
+
+
+def _head(text: IO[str], layout: Layout, reading: Reading) -> tuple[list[Row], InputError | None]:
+    """The first records, as far as they can be read."""
+    head: list[Row] = []
+    try:
+        head.extend(islice(_records(text, layout, reading), HEADER_WITHIN))
+    except InputError as error:
+        return head, error
+    return head, None
+
+
+def _is_quoted(text: IO[str], layout: Layout, reading: Reading) -> bool:
+    """Many tools write TSV with no quoting at all. Read with quoting, two stray quotes merge the rows between them."""
+    text.seek(0)
+    if not any(line.startswith('"') or '\t"' in line for line in _lines(text)):
+        return True  # Both readings are the same.
+    width = len(layout.header.value)
+
+    def scan(quoted: bool, is_suspect: Callable[[list[str]], bool]) -> tuple[bool, Tally]:
+        """Whether every record is as wide as the header, and which are suspect."""
+        even, suspects = True, Tally()
+        try:
+            for line, cells in _records(text, replace(layout, quoted=quoted), reading):
+                even = even and (len(cells) == width or line < layout.header.number)
+                if width > 1 and line >= layout.header.number and is_suspect(cells):
+                    suspects.add(line)
+        except InputError:
+            return False, suspects
+        return even, suspects
+
+    even_if_quoted, merged = scan(True, lambda cells: any("\n" in c and c.count("\t") >= width - 1 for c in cells))
+    even_if_not, stray = scan(False, lambda cells: not all(map(_AS_A_WRITER_QUOTES.fullmatch, cells)))
+    if even_if_not and not even_if_quoted:
+        return False
+    if even_if_not and stray.count:
+        reading.notes.append(
+            f"has stray quotes ({stray.describe('line')}), so each line is a row and every quote is text; "
+            "if some cells are quoted, save it as CSV"
+        )
+        return False
+    if merged.count:
+        reading.notes.append(
+            f"has quoted cells that hold tabs and line breaks ({merged.describe('line')}); "
+            "if those quotes are stray, rows are merged, so save it as CSV"
+        )
+    return True
 
 
 def _is_padded(text: IO[str], layout: Layout, reading: Reading) -> bool:
@@ -114,11 +151,15 @@ def _records(text: IO[str], layout: Layout, reading: Reading) -> Iterator[Row]:
     line = 1
     try:
         for cells in reader:
+            if len(cells) > MOST_COLUMNS:
+                raise reading.error(line, TOO_WIDE, _LimitError)
             if sum(map(len, cells)) + len(cells) > MOST_CHARACTERS:
-                raise reading.error(line, TOO_LONG)
-            if any(cell.strip("\x1a \t") for cell in cells):
+                raise reading.error(line, TOO_LONG, _LimitError)
+            if any(map(is_filled, cells)):
                 yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         unclosed = "a quote is never closed, or text follows it. Inside quotes, write a quote twice"
-        raise reading.error(line, f"{TOO_LONG}, or {unclosed}" if "limit" in str(error) else unclosed) from None
+        if "limit" in str(error):
+            raise reading.error(line, f"{TOO_LONG}, or {unclosed}", _LimitError) from None
+        raise reading.error(line, unclosed) from None

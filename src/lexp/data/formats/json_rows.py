@@ -8,12 +8,18 @@ from lexp.data.formats.json_stream import JsonStream, TooLongError
 from lexp.data.formats.row import TOO_LONG, Reading, Row, RowError
 
 _BARE_CONVERSATION = re.compile(r'\[\s*\{\s*"(role|from|content|value)"\s*:')
+_LIST_OF_VALUES = re.compile(r"\[\s*[^\s\[{]")
 
 
 def json_rows(text: IO[str], reading: Reading) -> Iterator[Row]:
     head = text.read(256).lstrip()
     stream = JsonStream(text, reading)
-    if stream.peek() == "[" and not (_BARE_CONVERSATION.match(head) and _starts_with_turns(text, reading)):
+    is_bare_row = reading.columns and _LIST_OF_VALUES.match(head)
+    if (
+        stream.peek() == "["
+        and not is_bare_row
+        and not (_BARE_CONVERSATION.match(head) and _starts_with_turns(text, reading))
+    ):
         stream = JsonStream(text, reading)
         while stream.take("["):
             yield from stream.rows_until("]")
@@ -48,6 +54,7 @@ def _in_one_object(text: IO[str], reading: Reading) -> Iterator[Row] | None:
         reading.unit = "row"
         return map(Row, range(1, len(frame) + 1), frame)
     lists = [value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    lists = [value for value in lists if not {"role", "content"} <= value[0].keys()]  # Those are a row's turns.
     wraps = any(reading.is_header(list(value[0])) and "role" not in value[0] for value in lists)
     return _listed_rows(text, reading) if wraps or (lists and not reading.is_header(list(whole))) else None
 

@@ -1,54 +1,73 @@
 """Choose a file's reader, by its content before its name."""
 
-import lzma
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from lexp.data.formats import columnar
-from lexp.data.formats.decoding import find_encoding, open_bytes, open_text
-from lexp.data.formats.delimited import delimited_rows, find_layout
+from lexp.data.formats.columnar import COLUMNAR, classes_in, columnar_rows
+from lexp.data.formats.compression import open_bytes
+from lexp.data.formats.decoding import detect_encoding, find_encoding, open_text
+from lexp.data.formats.delimited import delimited_rows, find_layout, headerless_layout
 from lexp.data.formats.json_rows import json_rows
 from lexp.data.formats.passages import passages
 from lexp.data.formats.row import Reading, Row
+from lexp.data.formats.workbook import ZIP, workbook_rows
 from lexp.spec.errors import InputError
 
 _JSON, _DELIMITED = {".jsonl", ".json", ".ndjson"}, {".csv", ".tsv", ".tab"}
+TABLE_SUFFIXES = _JSON | _DELIMITED | {".parquet", ".pq", ".arrow"}
 TEXT_SUFFIXES = {".txt", ".text", ".md"}
-SUFFIXES = _JSON | _DELIMITED | TEXT_SUFFIXES | {".parquet", ".pq", ".arrow"}
+WORKBOOK_SUFFIXES = {".xlsx", ".xlsm"}
 
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
 _UNREADABLE = {
-    b"PK\x03\x04": "is a zip archive or a workbook. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "is an Office document. Save it as CSV or text",
-    b"%PDF-": "is a PDF. Save its text as a .txt file",
-    b"{\\rtf": "is rich text. Save it as plain text",
-    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it first",
-    b"version https://git-lfs": "is a Git LFS pointer. Fetch its content with git lfs pull",
+    rb"\xd0\xcf\x11\xe0": "is an older or a locked Office document. Save it as .xlsx, CSV or text",
+    rb"%PDF-": "is a PDF. Save its text as a .txt file",
+    rb"\{\\rtf": "is rich text. Save it as plain text",
+    rb"(?s).{257}ustar(\0| +\0)": "is a tar archive. Unpack it, and give its folder",
+    rb"version https://git-lfs": "is a Git LFS pointer. Fetch its content with git lfs pull",
 }
+_HEAD_BYTES = 512
 
 
 def format_suffix(path: Path) -> str:
-    return Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
+    return Path(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", path.name.lower())).suffix
 
 
 def read_rows(reading: Reading) -> Iterator[Row]:
     try:
         with open_bytes(reading.path) as file:
-            head = file.read(32)
-            for magic, problem in _UNREADABLE.items():
-                if head.startswith(magic):
-                    raise InputError(f"{reading.path} {problem}.")
-            if head.startswith((columnar.PARQUET, columnar.ARROW_FILE, columnar.ARROW_STREAM)):
-                file.seek(0)
-                yield from columnar.columnar_rows(file, reading)
+            head = _head(file, reading.path)
+            if head.startswith((*COLUMNAR, ZIP)):
+                yield from (workbook_rows if head.startswith(ZIP) else columnar_rows)(file, reading)
                 return
-        with open_text(reading.path, find_encoding(reading)) as text:
+        with open_text(reading.path, find_encoding(reading, remedy="set data.encoding")) as text:
             yield from _text_rows(text, reading)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"{reading.path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+    except OSError as error:
+        raise InputError(f"{reading.path} cannot be read: {error.strerror or error}.") from None
+
+
+def interpretation(path: Path, encoding: str | None) -> object:
+    """What decides a file's rows besides its bytes and the settings: class names, or a guessed code page.
+
+    Empty for most files. Windows-1252 counts as no guess, so that stored results on such files keep their identity.
+    """
+    with open_bytes(path) as file:
+        head = _head(file, path)
+        if head.startswith(COLUMNAR):
+            return classes_in(file, path)
+    guess = "" if encoding or head.startswith(ZIP) else detect_encoding(path)
+    return "" if guess.startswith(("utf", "cp1252")) else guess
+
+
+def _head(file: IO[bytes], path: Path) -> bytes:
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    for magic, problem in _UNREADABLE.items():
+        if re.match(magic, head):
+            raise InputError(f"{path} {problem}.")
+    return head
 
 
 def _text_rows(text: IO[str], reading: Reading) -> Iterator[Row]:
@@ -57,6 +76,8 @@ def _text_rows(text: IO[str], reading: Reading) -> Iterator[Row]:
     text.seek(0)
     if is_json:
         return json_rows(text, reading)
+    if reading.columns:
+        return delimited_rows(text, headerless_layout(text, reading, "," if suffix == ".csv" else "\t"), reading)
     layout = find_layout(text, reading, guess=suffix in _DELIMITED)
     # Excel's "Unicode text" is a table named .txt, while a story may well have a line that reads "Text".
     if layout and (suffix in _DELIMITED or len(layout.header.value) > 1):

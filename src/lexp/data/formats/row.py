@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 from lexp.spec.errors import InputError
 
 MOST_CHARACTERS = 8_000_000
+MOST_COLUMNS = 20_000
 MOST_NESTING = 64
 
 TOO_LONG = f"the row is longer than the limit of {MOST_CHARACTERS:,} characters"
+TOO_WIDE = f"the row has more than the limit of {MOST_COLUMNS:,} columns. Keep only those to train on"
 TOO_DEEP = f"the row is nested deeper than the limit of {MOST_NESTING} levels"
 
 
@@ -34,15 +36,34 @@ class Reading:
     """Plain text is cut into rows of about this many characters."""
     is_only_file: bool = True
     takes_images: bool = False
+    encoding: str | None = None
+    """Detected if None."""
+    columns: Sequence[str] | None = None
+    """Names for a table that has no header."""
     unit: str = "line"
     """What a row's number counts."""
-    header_line: int | None = None
+    header: Row | None = None
+    """A table's column names, and their line: 0 if they are `columns`."""
     form: str = ""
     notes: list[str] = field(default_factory=list)
     """What was assumed or left out."""
 
-    def error(self, number: int, cause: object) -> InputError:
-        return InputError(f"{self.path}, {self.unit} {number}: {str(cause).rstrip('.')}.")
+    def error(self, number: int, cause: object, kind: type[InputError] = InputError) -> InputError:
+        return kind(f"{self.path}, {self.unit} {number}: {str(cause).rstrip('.')}.")
+
+
+@dataclass
+class Tally:
+    """Rows that have something in common, for one note on them all."""
+
+    count: int = 0
+    first: int = 0
+
+    def add(self, number: int) -> None:
+        self.count, self.first = self.count + 1, self.first or number
+
+    def describe(self, unit: str) -> str:
+        return f"{unit} {self.first}" + (f" and {self.count - 1:,} more" if self.count > 1 else "")
 
 
 def check_nesting(value: Any, depth: int = 1) -> None:

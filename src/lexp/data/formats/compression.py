@@ -1,0 +1,95 @@
+"""Open a file whether or not it is compressed, and limit how far it expands."""
+
+import io
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from lexp.spec.errors import InputError, one_line
+
+# Text shrinks some 3 to 10 times. Only what is both large and far more compressed than that is refused.
+_LONGEST_LINE, _LINE_RATIO = 32 * 2**20, 100
+_LARGEST, _RATIO = 256 * 2**20, 500
+_BLOCK = 2**18
+
+
+class CompressionError(InputError):
+    pass
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    from xopen import xopen
+
+    # xopen is given no name, so it goes by content: browsers unpack a file and keep its name.
+    with (
+        path.open("rb") as named,
+        open(named.fileno(), "rb", closefd=False) as file,
+        xopen(file, "rb", threads=0) as stream,
+    ):
+        yield file if stream is file else io.BufferedReader(_Limited(path, stream, file.tell), _BLOCK)
+
+
+def check_expansion(path: Path, compressed: int, expanded: int) -> None:
+    if expanded > max(_LARGEST, _RATIO * compressed):
+        raise CompressionError(
+            f"{path} expands beyond the limit of {_LARGEST >> 20} MiB and {_RATIO} times its size. "
+            "If it is sound, save it uncompressed."
+        )
+
+
+def check_lines(path: Path, stream: IO[bytes], compressed: int, expanded: int) -> None:
+    """For a member of an archive, whose sizes are known."""
+    with stream:
+        if expanded > max(_LONGEST_LINE, _LINE_RATIO * compressed):
+            limited = _Limited(path, stream, lambda: compressed)
+            while limited.read(_BLOCK):
+                pass
+
+
+class _Limited(io.RawIOBase):
+    """A decompressor's output, checked as it comes."""
+
+    def __init__(self, path: Path, stream: IO[bytes], compressed: Callable[[], int]) -> None:
+        """`compressed` tells how many bytes the output so far has come from."""
+        self._path, self._compressed, self._stream = path, compressed, stream
+        self._line_length = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._line_length = 0
+        with self._explained():
+            return self._stream.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def readinto(self, buffer: Any) -> int:
+        with self._explained():
+            block = self._stream.read(min(len(buffer), _BLOCK))
+        buffer[: len(block)] = block
+        line_end = max(block.rfind(b"\n"), block.rfind(b"\r"))
+        self._line_length = self._line_length + len(block) if line_end < 0 else len(block) - line_end
+        if self._line_length > max(_LONGEST_LINE, _LINE_RATIO * self._compressed()):
+            raise CompressionError(
+                f"{self._path} holds a line longer than the limit of {_LONGEST_LINE >> 20} MiB and {_LINE_RATIO} times "
+                "its compressed size. If it is sound, save it uncompressed."
+            )
+        check_expansion(self._path, self._compressed(), self.tell())
+        return len(block)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except EOFError:
+            raise CompressionError(f"{self._path} cannot be read: it is cut off inside its compression.") from None
+        except Exception as error:  # Each decompressor has its own errors.
+            raise CompressionError(f"{self._path} cannot be read: {one_line(error, 160)}") from None

@@ -1,0 +1,74 @@
+"""Name the cells of a table, from CSV or a workbook, and say which of them have no name."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from lexp.data.formats.row import Reading, Row, Tally
+
+HEADER_WITHIN = 30
+
+
+def table_rows(records: Iterable[Row], header: Row, reading: Reading, delimiter: str | None = None) -> Iterator[Row]:
+    """A record is a list of cells. With a `delimiter`, one that outruns the header was split in the wrong place."""
+    names = [(name or "").strip() for name in header.value]
+    reading.header = Row(header.number, list(filter(None, names)))
+    source = "the header" if header.number else "data.columns"
+    for name, count in Counter(reading.header.value).items():
+        if count > 1:
+            raise reading.error(header.number or 1, f"the column '{name}' occurs twice in {source}")
+    width = max((position for position, name in enumerate(names, 1) if name), default=0)
+    unnamed = [position for position, name in enumerate(names) if not name]
+    above, repeated, short, lost, is_first = Tally(), Tally(), Tally(), Tally(), True
+    for line, cells in records:
+        if line < header.number:
+            above.add(line)
+        elif _is_same(cells, names):
+            if line > header.number and not is_first:
+                repeated.add(line)
+        elif line > header.number:
+            beyond = any(map(is_filled, cells[len(names) :]))
+            if beyond and delimiter:
+                cause = f"{len(cells)} cells, but {source} has {len(names)}"
+                raise reading.error(line, f"{cause}. Put quotes around text that holds {delimiter!r}")
+            if beyond or any(_is_lost(cells, position) for position in unnamed):
+                lost.add(line)
+            if delimiter and len(cells) < width:
+                short.add(line)
+            if is_first and not header.number and reading.is_header([cell or "" for cell in cells]):
+                reading.notes.append(f"seems to have a header on {reading.unit} {line}, which data.columns makes a row")
+            filled = cells if delimiter else [*cells, *[""] * (width - len(cells))]
+            yield Row(line, {name: cell for name, cell in zip(names, filled, strict=False) if name})
+        is_first = is_first and line < header.number
+
+    if above.count:
+        reading.notes.append(
+            f"has its header on {reading.unit} {header.number}; the {reading.unit}s above it are left out"
+        )
+    if repeated.count:
+        reading.notes.append(f"repeats its header {repeated.count} time(s); those {reading.unit}s are left out")
+    if lost.count:
+        quote = f", or put quotes around text that holds {delimiter!r}" if delimiter else ""
+        where = lost.describe(reading.unit)
+        reading.notes.append(f"has cells under no column name, which are left out ({where}); name the column{quote}")
+    if short.count:
+        reading.notes.append(
+            f"has rows with fewer cells than {source} ({short.describe(reading.unit)}); unless the missing cells are "
+            "the last, values are under the wrong columns"
+        )
+
+
+def is_filled(cell: str | None) -> bool:
+    """None is a workbook's cell that has no value to read."""
+    return cell is None or bool(cell.strip("\x1a \t"))
+
+
+def _is_same(cells: list[Any], names: list[str]) -> bool:
+    return len(cells) == len(names) and all(
+        (cell or "").strip().strip("\ufeff") == name for cell, name in zip(cells, names, strict=True)
+    )
+
+
+def _is_lost(cells: list[Any], position: int) -> bool:
+    """pandas and R write the row's number first, under no name."""
+    return position < len(cells) and is_filled(cells[position]) and not (position == 0 and str(cells[0]).isdigit())

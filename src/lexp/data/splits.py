@@ -1,0 +1,72 @@
+"""Which split each of several files belongs to, by their names."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_WORDS = {
+    "train": r"(pre)?train(ing|val)?",
+    "held_out": r"val|valid|validation|validate|dev|devel|eval|evaluation|holdout|heldout",
+    "test": r"test(ing|s|[ab]|dev)?|devtest",
+}
+_FILLERS = r"sets?|data|dataset|split|part|shard|of"
+_SPLIT_WORD = re.compile(f"(?:{'|'.join(f'(?P<{split}>{words})' for split, words in _WORDS.items())})(?:{_FILLERS})?")
+_ENDINGS = re.compile(
+    r"(\.(jsonl?|ndjson|[ct]sv|tab|parquet|pq|arrow|te?xt|md|xls[xm]|bin|npy|gz|bz2|xz|zstd?|zip))+$", re.I
+)
+
+
+@dataclass
+class Splits:
+    train: list[Path] = field(default_factory=list)
+    held_out: list[Path] = field(default_factory=list)
+    test: list[Path] = field(default_factory=list)
+    doubtful: list[Path] = field(default_factory=list)
+    """Training files whose own name has another split's word in it."""
+    names_training: bool = False
+    """Whether some name says `train`."""
+
+
+class _Name:
+    """A file's or a folder's."""
+
+    def __init__(self, name: str) -> None:
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", _ENDINGS.sub("", name)).lower()
+        words = re.findall(r"[^\W\d_]+", re.sub(r"(h[eo]ld)[\W_]out", r"\1out", spaced))
+        found = {word: match.lastgroup for word in words if (match := _SPLIT_WORD.fullmatch(word))}
+        self.says_train = "train" in found.values()
+        self.other = next((found[word] for word in reversed(words) if found.get(word, "train") != "train"), None)
+        self.rest = tuple(word for word in words if word not in found and not re.fullmatch(_FILLERS, word))
+
+
+def by_split(files: Mapping[Path, str]) -> Splits:
+    """By each file's relative path. Folders that hold them all do not count. Some file is always left to train on."""
+    shared = len(Path(os.path.commonpath([Path(name).parent for name in files.values()])).parts)
+    paths = {file: tuple(name.split("/")[shared:]) for file, name in files.items()}
+    names = {parts[:end]: _Name(parts[end - 1]) for parts in paths.values() for end in range(1, len(parts) + 1)}
+    plain = [(parts[:-1], name) for parts, name in names.items() if not name.other]
+    beside_training = {folder for folder, name in plain if name.says_train}
+    counterparts = {(folder, name.rest) for folder, name in plain}
+    splits = Splits(names_training=any(name.says_train for name in names.values()))
+
+    def split_of(parts: tuple[str, ...]) -> str:
+        own = [(parts[: end - 1], names[parts[:end]]) for end in range(len(parts), 0, -1)]
+        in_training = any(name.says_train for _, name in own)
+        for folder, name in own:
+            # A word such as "test" or "dev" may be the topic, so it counts only with some further sign.
+            is_bare = not name.rest or (folder, name.rest) in counterparts
+            is_opposed = folder in beside_training or (splits.names_training and not in_training)
+            if name.other and (is_opposed or (is_bare and not name.says_train)):
+                return name.other
+        return "train"
+
+    for file, parts in paths.items():
+        getattr(splits, split_of(parts)).append(file)
+    if not splits.train and splits.held_out:
+        splits.train, splits.held_out = splits.held_out, []
+    elif not splits.train:
+        splits.train, splits.test = splits.test, []
+    splits.doubtful = [file for file in splits.train if names[paths[file]].other and len(files) > 1]
+    return splits
