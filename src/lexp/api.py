@@ -1,5 +1,6 @@
 """Run sweeps and read their results from Python."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
@@ -18,6 +19,16 @@ def run(*overrides: str | Sequence[str]) -> "DataFrame":
     Each override is a `key=value` string, and lists of them are taken too. A mistake raises `InputError`.
     A cell that fails raises nothing: its row has its `status` and `error`.
     """
+    from lexp.spec.errors import InputError
+    from lexp.spec.secrets import redact
+
+    try:
+        return _run([word for given in overrides for word in ([given] if isinstance(given, str) else given)])
+    except InputError as mistake:
+        raise InputError(redact(str(mistake))) from None
+
+
+def _run(words: list[str]) -> "DataFrame":
     from rich.console import Console
 
     from lexp.cli.compose import composing
@@ -27,7 +38,6 @@ def run(*overrides: str | Sequence[str]) -> "DataFrame":
     from lexp.sweep.screen.display import Display
     from lexp.sweep.summary import compare, leave_report
 
-    words = [word for given in overrides for word in ([given] if isinstance(given, str) else given)]
     display = Display(Console(stderr=True, force_jupyter=False))
     with (
         composing([word for word in words if word != "-m"]) as composer,
@@ -46,11 +56,15 @@ def load_results(*paths: str | PathLike[str]) -> "DataFrame":
 
     The columns are `status`, `error`, the settings (`method`, `batch`, `lora.rank`, ...), the metrics, what a search
     did (`lr_auto`, `only_timed`, `undecided`, `stopped_at_step`, `stopped_eval_loss`), `overrides`, `notes`,
-    `mlflow_run_id` and `folder`.
+    `mlflow_run_id` and `folder`. A cell whose result is damaged has no row, and gives a warning.
     """
-    from lexp.results.finding import finished_cells
+    from lexp.results.damage import left_out
+    from lexp.results.finding import damaged_cells, finished_cells
 
-    return _frame(finished_cells([Path(path) for path in paths] or filter(Path.exists, [Path("multirun")])).items())
+    roots = [Path(path) for path in paths] or list(filter(Path.exists, [Path("multirun")]))
+    for folder in damaged_cells(roots):
+        warnings.warn(left_out(folder), stacklevel=2)
+    return _frame(finished_cells(roots).items())
 
 
 def _frame(cells: Iterable[tuple["CellFolder", "Result"]]) -> "DataFrame":

@@ -134,6 +134,54 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(project, damage):
     assert_as_unbroken(project, command)
 
 
+def test_cut_off_lines_and_result_are_made_good_from_the_checkpoint(project):
+    command = faulty("kill", "checkpoint_every=2")
+    cell = stop_at(project, 6, command)
+    for name in ("metrics.jsonl", "series.jsonl", "result.json"):
+        os.truncate(cell.path / name, (cell.path / name).stat().st_size // 2)
+    assert "metrics.jsonl was damaged, and was put back" in project.succeed(command).out
+    assert resumed_from(project.cell()) == [4]
+    project.mlflow().delete_run(project.runs()[-1].info.run_id)  # The run that the lost result named.
+    assert_as_unbroken(project, command)
+
+
+def test_with_no_copy_of_the_lines_training_goes_back_to_where_they_are_whole(project):
+    command = faulty("kill", "checkpoint_every=2")
+    cell = stop_at(project, 6, command)
+    for file in (cell.path / "checkpoints").iterdir():
+        state = torch.load(file, weights_only=True)
+        torch.save({key: value for key, value in state.items() if key not in ("lines", "learning_rates")}, file)
+    steps = cell.path / "metrics.jsonl"
+    steps.write_text("".join(steps.read_text().splitlines(keepends=True)[:3]))
+    assert "lacked some of the steps up to 4" in project.succeed(command).out
+    assert resumed_from(project.cell()) == [2]
+    assert_as_unbroken(project, command)
+
+
+@pytest.mark.parametrize("settings", ["method=loraplus", "strategy=fsdp devices=2", "strategy=deepspeed_z2 devices=2"])
+@pytest.mark.sampled(1)
+def test_a_callbacks_learning_rate_survives_a_kill(project, settings):
+    project.write(
+        "mine.py",
+        """
+        from lightning.pytorch import Callback
+
+        class Halves(Callback):
+            def on_train_batch_end(self, trainer, *_):
+                for group in trainer.optimizers[0].param_groups if trainer.global_step in (4, 6) else ():
+                    group["lr"] /= 2
+        """,
+    )
+    command = faulty("kill", f"{settings} checkpoint_every=2 schedule=linear warmup=0 callbacks.a._target_=mine.Halves")
+    for step in (3, 5, 8):
+        stop_at(project, step, command)
+    project.succeed(command)
+    assert resumed_from(project.cell()) == [2, 4, 6]
+    shares = [8 / 8, 7 / 8, 6 / 8, 5 / 8, 5 / 16, 5 / 16, 5 / 32, 5 / 32]
+    assert project.cell().series("lr") == pytest.approx([3e-3 * share for share in shares])
+    assert any(note.startswith("From step 5, a callback set") for note in project.cell().result["notes"])
+
+
 @pytest.mark.exhaustive
 def test_early_stopping_and_the_best_weights_survive_a_kill(project):
     project.write("held.jsonl", '{"q": "How many now?\\n", "a": "1 + 2 = 3\\nXYZ xyz QRS qrs !?"}')

@@ -18,7 +18,7 @@ def test_a_models_own_code_runs_only_when_asked(project):
 
 
 def test_no_secret_is_written_anywhere(project, monkeypatch):
-    secrets = ["hf_" + "a1" * 17, "swordfish42", "k3y-0f-mine"]
+    secrets = ["hf_" + "a1" * 17, "sword@fish/42", "k3y-0f-mine", "t0ken-0f-mine"]
     monkeypatch.setenv("HF_TOKEN", secrets[0])
     project.write(
         "mine.py",
@@ -36,12 +36,13 @@ def test_no_secret_is_written_anywhere(project, monkeypatch):
         """,
     )
     settings = {"_target_": "mine.Talks", "url": f"http://me:{secrets[1]}@127.0.0.1/x", "api_key": secrets[2]}
+    settings["url"] += f"?access_token={secrets[3]}"
     ran = project.lexp("model=tiny steps=2 " + " ".join(f"callbacks.c.{k}={v}" for k, v in settings.items()))
-    assert "ConnectionError: http://***@127.0.0.1/x *** ***" in project.cell().result["error"]
+    assert "ConnectionError: http://***@127.0.0.1/x?access_token=*** *** ***" in project.cell().result["error"]
     files = [file for file in project.path.rglob("*") if file.is_file()]
     assert len([file for file in files if file.name == "cell.log"]) == 2
     written = b"".join(str(file).encode() + file.read_bytes() for file in files) + (ran.out + ran.err).encode()
-    assert [secret for secret in secrets if secret.encode() in written] == []
+    assert [secret for secret in (*secrets, "sword@", "fish/42") if secret.encode() in written] == []
 
 
 class GatedHub(BaseHTTPRequestHandler):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lexp.results.labels import short_path
+from lexp.spec.printable import shell_command
 from lexp.spec.secrets import redact, redact_override
 from lexp.sweep.runner import Sweep
 from lexp.tracking.forwarder import Forwarder
@@ -30,7 +31,7 @@ def next_steps(sweep: Sweep, arguments: Sequence[str], report: Path | None) -> l
     data = [outcome.cell.spec.data for outcome in sweep.outcomes]
     if all(each.generator == "arithmetic" and 0 < (each.train_size or 0) < _FIRST_LOOK_BELOW_ROWS for each in data):
         kept = [redact_override(word) for word in arguments if word.partition("=")[0] not in _REAL_SIZE]
-        command = shlex.join([*kept, *(f"{key}={size}" for key, size in _REAL_SIZE.items())])
+        command = shell_command([*kept, *(f"{key}={size}" for key, size in _REAL_SIZE.items())])
         lines += [
             f"This is a first look, on {data[0].train_size} generated examples. For a real-size run:",
             f"  {invocation()} {command}",

@@ -8,6 +8,7 @@ from lexp.models.fetch import fetch_encoder, fetch_model
 from lexp.spec import keys
 from lexp.spec.errors import InputError
 from lexp.spec.groups import ModelSpec
+from lexp.spec.printable import printable
 from lexp.vision.decode import ImageError, open_image
 from lexp.vision.saved import saved_vision
 
@@ -45,7 +46,7 @@ def main(arguments: list[str]) -> int:
         captioner = Captioner(loaded, folder, saved, encoder, is_trusted)
         for path in options.images:
             caption = captioner.caption(open_image(path), options.prompt, options.max_new_tokens)
-            print(f"{path}: {caption}" if len(options.images) > 1 else caption, flush=True)
+            print(printable(f"{path}: {caption}" if len(options.images) > 1 else caption, keep="\t\n"), flush=True)
     return 0
 
 

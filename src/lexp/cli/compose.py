@@ -12,17 +12,26 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import (
+    GrammarParseError,
+    InterpolationResolutionError,
+    MissingMandatoryValue,
+    OmegaConfBaseException,
+)
 
 from lexp.cli import experiment
 from lexp.cli.conf_folders import ConfFolders
-from lexp.cli.overrides import Axis, for_hydra, option_name, parse_arguments, plain_numbers, to_text
+from lexp.cli.interpolation import explain_interpolation
+from lexp.cli.overrides import Axis, for_hydra, option_name, parse_arguments, plain_numbers, to_text, unquote_literals
 from lexp.cli.presets import discard_replaced_presets
+from lexp.cli.yaml_files import OwnConfSource
 from lexp.results.metrics import METRICS
 from lexp.spec import keys
 from lexp.spec.errors import InputError, suggestion
+from lexp.spec.limits import check_cell_count, check_limits
 from lexp.spec.schema import Request
 
 CONFIG_NAME = "config"
@@ -36,6 +45,7 @@ _FIRST_GUESS = 1e-4
 def composing(arguments: Sequence[str], config_dir: Path | None = None) -> Iterator["Composer"]:
     folders = ConfFolders(config_dir)
     ConfigStore.instance().store("schema", keys.defaults(), package="_global_")
+    Plugins.instance().register(OwnConfSource)
     with initialize_config_dir(str(folders.builtin), job_name="lexp", version_base="1.3"):
         yield Composer(folders, parse_arguments(arguments, GlobalHydra.instance().config_loader()))
 
@@ -47,6 +57,9 @@ def _explaining() -> Iterator[None]:
     except MissingMandatoryValue as error:
         raise InputError(f"{error.full_key} has no default. Give it a value.") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        for found in (error, error.__cause__):
+            if isinstance(found, InterpolationResolutionError | GrammarParseError):
+                raise InputError(explain_interpolation(found)) from None
         message = str(error).partition("Config search path:")[0].partition("full_key:")[0]
         if "submitit_slurm" in message and not find_spec("submitit"):
             raise InputError(
@@ -63,7 +76,7 @@ class Composer:
         self.axes = [axis for axis in axes if not axis.is_hydra and axis.key != "experiment"]
         self.is_sweep = any(axis.is_sweep for axis in axes)
         self.hydra_overrides = [
-            f"hydra.searchpath={to_text([f'file://{folder}' for folder in folders.own])}",
+            f"hydra.searchpath={to_text([f'{OwnConfSource.scheme()}://{folder}' for folder in folders.own])}",
             *(f"{axis.key}={axis.values[0]}" for axis in axes if axis.is_hydra),
         ]
         self._set_by_experiment: dict[str, set[str]] = {}
@@ -95,6 +108,7 @@ class Composer:
             for point in experiment.points(sweeps, self.axes, file):
                 self._check_options(list(point.items()))
                 jobs.append([*chosen, *(for_hydra(key, text) for key, text in point.items())])
+            check_cell_count(len(jobs))
         return jobs
 
     def require_multirun(self, is_given: bool) -> None:
@@ -145,7 +159,8 @@ class Composer:
     def request(self, config: DictConfig, hydra: Any) -> Request:
         with _explaining():
             tree: Any = OmegaConf.to_container(_without_hydra(config), resolve=True, throw_on_missing=True)
-        return self._request(tree, hydra.runtime.choices, hydra.overrides.task)
+        # Hydra fills in the overrides too, so any ${ that is left in one was escaped.
+        return self._request(tree, hydra.runtime.choices, [each.replace("${", r"\${") for each in hydra.overrides.task])
 
     def _request(self, tree: dict[str, Any], choices: Mapping[str, str], job: Sequence[str]) -> Request:
         files = {group: self._folders.file(group, choices[group]) for group in keys.GROUPS}
@@ -162,6 +177,7 @@ class Composer:
                 tree[other] = None  # A file's length gives way, whichever key it used.
         tunes, lr_auto = tree["batch"] == "auto", tree["lr"] == "auto"
         spec = keys.validate(tree | ({"batch": 1} if tunes else {}) | ({"lr": _FIRST_GUESS} if lr_auto else {}))
+        check_limits(spec)
         if lr_auto:
             spec = spec.model_copy(update={"lr": spec.method.rates.get(spec.optimizer.family, _FIRST_GUESS)})
         if spec.objective not in METRICS:
@@ -193,4 +209,4 @@ def _as_typed(override: str) -> str:
     key, _, text = override.lstrip("+").partition("=")
     if key == "experiment":
         text = option_name(text).removesuffix(_LOADED)
-    return f"{key}={text}"
+    return f"{key}={unquote_literals(key, text)}"

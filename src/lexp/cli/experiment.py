@@ -1,19 +1,20 @@
 """Experiment files: settings, with a `sweep` product and a `cells` list that multiply."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from lexp.cli.conf_folders import ConfFolders
 from lexp.cli.overrides import Axis, to_text
+from lexp.cli.yaml_files import read_yaml
 from lexp.spec import keys
 from lexp.spec.errors import InputError
+from lexp.spec.limits import check_cell_count
 
 SWEEP_KEYS = ("sweep", "cells")
 SOURCE_KEYS = {"model": "id", "data": "path"}
@@ -30,17 +31,6 @@ class _Layer:
     included: list[Any] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
-
-
-def read_yaml(file: Path) -> dict[str, Any]:
-    try:
-        with file.open("rb") as stream:  # As bytes, so that YAML finds the encoding itself.
-            loaded = OmegaConf.to_container(OmegaConf.load(stream))
-    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
-        raise InputError(f"{file} is not valid: {' '.join(str(error).split())}") from None
-    if not isinstance(loaded, dict):
-        raise InputError(f"{file} should hold keys and values.")
-    return {str(key): value for key, value in loaded.items()}
 
 
 def load_experiment(file: Path, chosen_groups: Sequence[str], folders: ConfFolders) -> dict[str, Any]:
@@ -111,6 +101,7 @@ def points(config: Mapping[str, Any], command_line: Sequence[Axis], file: Path |
         if key in axes and key not in given:
             raise InputError(f"{file}: {key} is set in both sweep and cells. Keep one.")
     axes |= given
+    check_cell_count(len(listed) * math.prod(map(len, axes.values())))
     return [cell | dict(zip(axes, values, strict=True)) for cell in listed for values in product(*axes.values())]
 
 

@@ -1,17 +1,17 @@
 """`lexp export`: results in another tool's format, or the comparison table as CSV or Markdown."""
 
 import argparse
-import sys
-from functools import partial
 from pathlib import Path
 
-from lexp.cli.output import write_output
+from lexp.cli.output import remark, write_output
 from lexp.interop.finished import FinishedCell
 from lexp.interop.formats import FORMATS
 from lexp.interop.writing import export_files
-from lexp.report.comparison import Comparison
-from lexp.report.entries import load_runs
+from lexp.report.damage import CheckedComparison, damage_warnings
+from lexp.report.entries import Run, load_runs
 from lexp.report.export import as_csv, as_markdown
+from lexp.results.finding import damaged_cells
+from lexp.results.labels import short_path
 from lexp.spec.errors import InputError
 
 _TABLES = {"csv": as_csv, "markdown": as_markdown}
@@ -24,11 +24,13 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--format", choices=[*_TABLES, *FORMATS], required=True)
     parser.add_argument("--out", metavar="PATH", help="a file, or a folder for several; by default, standard output")
     options = parser.parse_intermixed_args(arguments)
-    runs, say = load_runs(options.paths), partial(print, file=sys.stderr)
+    runs, unreadable = load_runs(options.paths), damaged_cells(options.paths)
+    for warning in damage_warnings(runs, unreadable):
+        remark(f"Warning: {warning}")
     if options.format in _TABLES:
-        _write(_TABLES[options.format](Comparison(runs)), options.out)
+        _write(_TABLES[options.format](CheckedComparison(runs, unreadable)), options.out)
         return 0
-    files = export_files(FORMATS[options.format], [FinishedCell(run.folder, run.result) for run in runs], say)
+    files = export_files(FORMATS[options.format], _undamaged(runs), remark)
     names_a_folder = options.out and (options.out.endswith("/") or Path(options.out).is_dir())
     if len(files) == 1 and not names_a_folder:
         _write(files.popitem()[1], options.out)
@@ -37,8 +39,16 @@ def main(arguments: list[str]) -> int:
         raise InputError(f"{options.format} has a file for each of these {len(files)} cells. Name a folder with --out.")
     for name, text in files.items():
         write_output(Path(options.out, name), text)
-        say(f"Wrote {Path(options.out, name)}")
+        remark(f"Wrote {Path(options.out, name)}")
     return 0
+
+
+def _undamaged(runs: list[Run]) -> list[FinishedCell]:
+    """Another tool's format holds totals over the steps, and has no place for a warning."""
+    for run in runs:
+        if run.damaged_files:
+            remark(f"Left out {short_path(run.folder.path)}: it has a damaged file.")
+    return [FinishedCell(run.folder, run.result) for run in runs if not run.damaged_files]
 
 
 def _write(text: str, out: str | None) -> None:

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import sys
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 from rich.console import Console
 
+from lexp.cli.output import remark
 from lexp.interop.formats import FORMATS
 from lexp.interop.reading import read_paths
 from lexp.interop.store import find_stored, identity, store
@@ -17,7 +16,6 @@ from lexp.report.entries import Run
 from lexp.report.terminal import print_table
 from lexp.results.folder import cell_lock
 from lexp.spec.errors import InputError
-from lexp.spec.secrets import redact
 from lexp.sweep.backlog import deliver_backlog
 from lexp.tracking.forwarder import Forwarder
 
@@ -32,10 +30,10 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     if not options.name:
         raise InputError("--name should not be empty.")
-    say, output_dir = partial(print, file=sys.stderr), options.output_dir.absolute()
+    output_dir = options.output_dir.absolute()
 
     folders, new = {}, 0
-    for run in read_paths(options.paths, say):
+    for run in read_paths(options.paths, remark):
         with cell_lock(output_dir, key := identity(run)):
             stored = find_stored(key, output_dir)
             folders[key] = stored or store(run, key, output_dir, options.name)
@@ -49,7 +47,7 @@ def main(arguments: list[str]) -> int:
         print(json.dumps([run.result.model_dump(mode="json") | {"folder": str(run.folder.path)} for run in runs]))
     else:
         print_table(Comparison(runs), Console())
-    say(f"Imported into {options.output_dir}: {new} new, {len(folders) - new} already there.")
+    remark(f"Imported into {options.output_dir}: {new} new, {len(folders) - new} already there.")
     if forwarder.undelivered:
-        say(f"MLflow at {redact(forwarder.uri)} lacks some, which lexp sync delivers later. {forwarder.problem}")
+        remark(f"MLflow at {forwarder.uri} lacks some, which lexp sync delivers later. {forwarder.problem}")
     return 0

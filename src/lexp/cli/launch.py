@@ -16,9 +16,10 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
 from lexp.cli.compose import CONFIG_NAME, Composer
-from lexp.cli.overrides import for_hydra, option_name
+from lexp.cli.overrides import for_hydra, option_name, parse_arguments
 from lexp.results.units import show_duration
 from lexp.spec.errors import InputError
+from lexp.spec.limits import check_cell_count
 from lexp.spec.schema import Request
 from lexp.sweep.cluster.slurm import Slurm
 from lexp.sweep.cluster.torchrun import Torchrun
@@ -54,6 +55,8 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
     elif master.get("sweep") or master.get("cells"):
         raise InputError("An experiment's sweep and cells cannot be combined with hydra.sweeper. Keep one.")
     else:
+        if master.hydra.sweeper._target_.startswith(_BUILT_IN):
+            _check_size_of_params(composer, master)
         if sweep.site.has_queue:
             composer.leave_out_launcher()  # The task function has each cell submitted, and waits for it.
         axes = [for_hydra(axis.key, ",".join(axis.values)) for axis in composer.axes]
@@ -61,6 +64,15 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
         assert hydra is not None
         hydra.multirun(CONFIG_NAME, task, [*composer.hydra_overrides, *chosen, *axes, "hydra.mode=MULTIRUN"])
     return True
+
+
+def _check_size_of_params(composer: Composer, master: DictConfig) -> None:
+    """Hydra's own sweeper lists every cell of `hydra.sweeper.params` before it runs one."""
+    params = [f"{key}={values}" for key, values in master.hydra.sweeper.params.items()]
+    axes = {
+        axis.key: axis for axis in (*parse_arguments(params, GlobalHydra.instance().config_loader()), *composer.axes)
+    }
+    check_cell_count(math.prod(len(axis.values) for axis in axes.values()))
 
 
 def choose_site(composer: Composer, sweep: Sweep, master: DictConfig) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from lexp.spec.errors import InputError, suggestion
+from lexp.spec.printable import printable
 from lexp.spec.secrets import redact
 
 SUBCOMMANDS = {
@@ -38,14 +39,18 @@ def dispatch(arguments: Sequence[str]) -> int:
         status: int = importlib.import_module(f"lexp.cli.{module}").main(rest)
         return status
     except InputError as mistake:
-        print(f"lexp: {redact(str(mistake))}", file=sys.stderr)
+        _explain(mistake)
         return MISTAKE
     except OSError as failure:
-        print(f"lexp: {redact(str(failure))}", file=sys.stderr)
+        _explain(failure)
         return 1
     except KeyboardInterrupt:
         print("lexp: interrupted. The same command continues from here.", file=sys.stderr)
         return INTERRUPT
+
+
+def _explain(error: Exception) -> None:
+    print("lexp:", printable(redact(str(error)), keep="\n"), file=sys.stderr)
 
 
 def _choose(arguments: list[str]) -> tuple[str, list[str]]:

@@ -1,9 +1,22 @@
-"""Write the file that `--out` names."""
+"""What a command prints, and the file that `--out` names."""
 
+import sys
 from pathlib import Path
 
 from lexp.results import atomic
 from lexp.spec.errors import InputError
+from lexp.spec.printable import printable
+from lexp.spec.secrets import redact
+
+
+def say(*lines: str) -> None:
+    """Print each as one line, with no secret and no escape code."""
+    print(*(printable(redact(line)) for line in lines), sep="\n", flush=True)
+
+
+def remark(line: str) -> None:
+    """Likewise, on standard error."""
+    print(printable(redact(line)), file=sys.stderr)
 
 
 def write_output(path: Path, text: str) -> None:

@@ -3,21 +3,27 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
 from lexp.spec import keys
 from lexp.spec.errors import InputError
+from lexp.spec.limits import MOST_CELLS
 
 _NUMBER = re.compile(r"(0|[1-9][0-9]*)(\.[0-9]+)?(e-?[0-9]+)?")
 _PLAIN_WORD = re.compile(r"(?!(true|false|null|inf|nan)$)[A-Za-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
 # These stay as they were typed. Hydra would print true as True, and 1e-3 as 0.001.
 _PLAIN_LIST = re.compile(r"[\w./+-]+(,[\w./+-]+)*", re.ASCII)
 _SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|sort|shuffle|tag|int|float|str|bool)\(")
+_LITERAL = r"(?i:[+-]?(?:[\d_.]+(?:e[+-]?[\d_]+)?|inf|nan)|true|false)"
+# A value or an item of a list. Quoted text is matched too, so that nothing inside it is.
+_BARE_LITERAL = re.compile(rf"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|(?<![^,\[(])\s*({_LITERAL})\s*(?![^,\])])""")
+_QUOTED_LITERAL = re.compile(rf"(?<![^,\[])'({_LITERAL})'(?![^,\]])")
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ def _parse(argument: str, parser: OverridesParser) -> Axis:
             keys.check_key(key)
     override = _parse_leniently(key, text, parser)
     if override.is_sweep_override() and override.is_discrete_sweep():
-        values = list(override.sweep_string_iterator())
+        values = _values_of(override, argument)
         if not values:
             raise InputError(f"{argument} has no values.")
         return Axis(key, text.split(",") if _PLAIN_LIST.fullmatch(text) else values, is_sweep=True)
@@ -60,10 +66,19 @@ def _parse(argument: str, parser: OverridesParser) -> Axis:
     return Axis(key, [text if as_typed else override.get_value_element_as_str()], continuous, continuous)
 
 
+def _values_of(override: Override, argument: str) -> list[str]:
+    sweep = override.value()
+    # Hydra writes a shuffled range out before it gives the first value.
+    is_long = isinstance(sweep, RangeSweep) and (not sweep.step or (sweep.stop - sweep.start) / sweep.step > MOST_CELLS)
+    if is_long or len(values := list(islice(override.sweep_string_iterator(), MOST_CELLS + 1))) > MOST_CELLS:
+        raise InputError(f"{argument[:100]} has more values than a sweep's limit of {MOST_CELLS:,} cells. Give fewer.")
+    return values
+
+
 def _parse_leniently(key: str, text: str, parser: OverridesParser) -> Override:
     """Hydra's grammar wants quotes around accents, brackets and much else that paths and templates hold."""
     try:
-        return parser.parse_overrides([f"{key}={text}"])[0]
+        return parser.parse_overrides([f"{key}={quote_literals(key, text)}"])[0]
     except HydraException as error:
         if _SWEEP_FUNCTION.match(text):
             raise InputError(f"{key}={text}: {str(error).splitlines()[0]}") from None
@@ -77,6 +92,19 @@ def _parse_leniently(key: str, text: str, parser: OverridesParser) -> Override:
 
 def quote(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def quote_literals(key: str, text: str) -> str:
+    """Quote what Hydra would take for a number or a bool, if the key takes text."""
+    if not keys.is_text(key) or (_SWEEP_FUNCTION.match(text) and not text.startswith("choice(")):
+        return text
+    return _BARE_LITERAL.sub(lambda found: quote(found[1]) if found[1] else found[0], text)
+
+
+def unquote_literals(key: str, text: str) -> str:
+    """Undo `quote_literals`."""
+    bare = _QUOTED_LITERAL.sub(r"\1", text)
+    return bare if quote_literals(key, bare) == text else text
 
 
 def to_text(value: Any) -> str:
@@ -97,7 +125,7 @@ def option_name(text: str) -> str:
 
 
 def for_hydra(key: str, text: str) -> str:
-    return f"{'++' if keys.is_free_form(key) else ''}{key}={text}"
+    return f"{'++' if keys.is_free_form(key) else ''}{key}={quote_literals(key, text)}"
 
 
 def plain_numbers(overrides: Sequence[str]) -> dict[str, int | float]:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lexp.cli.experiment import SOURCE_KEYS, read_yaml
+from lexp.cli.experiment import SOURCE_KEYS
+from lexp.cli.yaml_files import read_yaml
 from lexp.spec import keys
 from lexp.spec.errors import InputError
 
@@ -18,7 +19,7 @@ def discard_replaced_presets(tree: dict[str, Any], files: Mapping[str, Path], ex
         settings = tree[group]
         if f"{group}.{source}" not in explicit:
             continue
-        preset = read_yaml(files[group])
+        preset = read_yaml(files[group], group)
         # With no id, a model preset is its architecture.
         if settings[source] == preset.get(source) or (group == "model" and settings[source] is None):
             continue

@@ -6,11 +6,10 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from lexp.cli.advice import invocation
-from lexp.cli.output import write_output
+from lexp.cli.output import say, write_output
 from lexp.report.answer import answer, best_within, recommendation
 from lexp.report.commands import Invocation
-from lexp.report.comparison import Comparison
-from lexp.report.entries import load_runs
+from lexp.report.damage import load_comparison
 from lexp.report.page import render_page
 from lexp.spec.errors import InputError
 from lexp.spec.quantities import Bytes
@@ -27,10 +26,10 @@ def main(arguments: list[str]) -> int:
     except ValidationError:
         raise InputError(f"--memory-limit {options.memory_limit} should be a size, such as 12GiB.") from None
 
-    comparison, started = Comparison(load_runs(options.paths)), Invocation(invocation())
+    comparison, started = load_comparison(options.paths), Invocation(invocation())
     write_output(options.out, render_page(comparison, limit, started))
     within = [best_within(comparison, limit)] if limit else []
     warnings = [f"Warning: {warning}" for warning in comparison.warnings]
     said = [*answer(comparison, started), *within, *warnings, *recommendation(comparison, started, limit)]
-    print(*said, f"Wrote {options.out}", sep="\n")
+    say(*said, f"Wrote {options.out}")
     return 0

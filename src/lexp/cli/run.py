@@ -14,6 +14,7 @@ from lexp.cli.compose import Composer, composing
 from lexp.cli.conf_folders import ConfFolders
 from lexp.cli.launch import launch
 from lexp.cli.main import SUBCOMMANDS
+from lexp.cli.output import say
 from lexp.spec import keys
 from lexp.spec.secrets import redact_settings
 from lexp.sweep.processes.workers import Workers
@@ -60,9 +61,9 @@ def _conclude(sweep: Sweep, arguments: list[str], is_sweep: bool) -> None:
     report = None
     if is_sweep or len(sweep.outcomes) > 1:
         started = Invocation(invocation(), arguments, _parser().parse_intermixed_args(arguments).config_dir)
-        print("", *answer(comparison, started), "", *recommendation(comparison, started), sep="\n")
-        report = leave_report(comparison, sweep.forwarder, print, started)
-    print("", *next_steps(sweep, arguments, report), sep="\n")
+        say("", *answer(comparison, started), "", *recommendation(comparison, started))
+        report = leave_report(comparison, sweep.forwarder, say, started)
+    say("", *next_steps(sweep, arguments, report))
 
 
 def _print_configs(composer: Composer) -> None:

@@ -4,8 +4,10 @@ import argparse
 from contextlib import closing
 from pathlib import Path
 
+from lexp.cli.output import say
+from lexp.results.damage import left_out
+from lexp.results.finding import damaged_cells
 from lexp.spec.errors import InputError
-from lexp.spec.secrets import redact
 from lexp.sweep.backlog import deliver_backlog
 from lexp.tracking.forwarder import Forwarder
 
@@ -19,7 +21,9 @@ def main(arguments: list[str]) -> int:
             raise InputError(f"{path}: no such folder. Name the folder that holds the results.")
     with closing(Forwarder()) as forwarder:
         delivered = sum(deliver_backlog(path.absolute(), forwarder, check_all=True) for path in paths)
-    print(f"MLflow at {redact(forwarder.uri)} has {delivered} of {delivered + len(forwarder.undelivered)} results.")
+    say(f"MLflow at {forwarder.uri} has {delivered} of {delivered + len(forwarder.undelivered)} results.")
     if forwarder.undelivered:
-        print(f"The rest stay in their folders. {forwarder.problem}")
+        say(f"The rest stay in their folders. {forwarder.problem}")
+    for folder in damaged_cells(paths):
+        say(f"Warning: {left_out(folder)}")
     return 1 if forwarder.undelivered else 0

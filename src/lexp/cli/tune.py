@@ -6,13 +6,13 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from rich.console import Console
-from rich.text import Text
 
 from lexp.cli.advice import invocation, mlflow_advice
 from lexp.cli.compose import composing
 from lexp.cli.launch import choose_site
+from lexp.cli.output import say
 from lexp.cli.tuned_file import check_destination, write_experiment
-from lexp.report.tables import new_table, print_whole
+from lexp.report.tables import new_table, plain, print_whole
 from lexp.results.units import show_bytes, show_figure
 from lexp.spec.errors import InputError
 from lexp.sweep.planning.tuning import Tuned, Tuner, out_of_time
@@ -40,17 +40,16 @@ def main(arguments: list[str], workers: Workers | None = None) -> int:
 
     _print_trials(tuned, Console())
     if tuned.failure:
-        print(tuned.failure)
+        say(tuned.failure)
         return 1
     file = write_experiment(tuned.change.applied(requests[0]).overrides, options.out)
     is_found = file.parent.resolve() == Path("conf/experiment").resolve()
-    print(
+    say(
         f"The fastest of {tuned.settings} settings, after {len(tuned.trials)} trial{'s' * (len(tuned.trials) > 1)}:",
         f"  {shlex.join(tuned.change.overrides)}",
         *[f"Warning: {out_of_time(requests[0].spec)}"] * tuned.ran_out_of_time,
         f"Wrote {file}" + (f". To train with it: {invocation()} {shlex.quote(f'experiment={file.stem}')}" * is_found),
         mlflow_advice(sweep.forwarder),
-        sep="\n",
     )
     return 0
 
@@ -76,9 +75,9 @@ def _print_trials(tuned: Tuned, console: Console) -> None:
         metrics, is_chosen = result.metrics, change == tuned.change and not tuned.failure
         figures = [show_figure(speed) if (speed := metrics["tokens_per_sec"]) else "-"]
         figures += [show_bytes(size) if (size := metrics[f"memory_{name}_bytes"]) else "-" for name in sizes]
-        table.add_row(*map(Text, [str(change), result.status, *figures]), style="bold green" * is_chosen)
+        table.add_row(*map(plain, [str(change), result.status, *figures]), style="bold green" * is_chosen)
     print_whole(table, console)
     for change, _, remark in tuned.trials:
         if remark:
-            console.print(Text(f"{change}: {remark}"), soft_wrap=True)
+            console.print(plain(f"{change}: {remark}"), soft_wrap=True)
     console.print()

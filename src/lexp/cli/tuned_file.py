@@ -9,6 +9,7 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from lexp.cli.output import write_output
+from lexp.cli.overrides import quote_literals
 from lexp.spec.errors import InputError
 from lexp.spec.secrets import redact_override
 
@@ -32,9 +33,10 @@ def write_experiment(overrides: Sequence[str], out: Path | None) -> Path:
 
 def _as_experiment(overrides: Sequence[str]) -> str:
     secret = [override.partition("=")[0] for override in overrides if redact_override(override) != override]
+    quoted = [f"{key}={quote_literals(key, text)}" for key, _, text in (each.partition("=") for each in overrides)]
     settings: dict[str, Any] = {
         parsed.key_or_group: parsed.value()
-        for parsed in OverridesParser.create().parse_overrides(list(overrides))
+        for parsed in OverridesParser.create().parse_overrides(quoted)
         if parsed.key_or_group not in (*secret, "trial", "tune_budget", "rerun")
     }
     if extended := settings.pop("experiment", None):

@@ -4,8 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
+from lexp.cli.output import say
 from lexp.spec.errors import InputError
-from lexp.spec.secrets import redact
 from lexp.tracking.store import DATABASE, is_server, tracking_uri, ui_command
 from lexp.tracking.view import run_pages
 
@@ -15,13 +15,13 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--port", type=int, default=5000)
     port, uri = parser.parse_args(arguments).port, tracking_uri()
     if is_server(uri):
-        print(f"The runs are on the server that MLFLOW_TRACKING_URI names: {redact(uri)}")
+        say(f"The runs are on the server that MLFLOW_TRACKING_URI names: {uri}")
         return 0
     if not os.environ.get("MLFLOW_TRACKING_URI") and not Path(DATABASE).exists():
         raise InputError(f"There is no {DATABASE} in this folder. Run a sweep here first, or lexp sync.")
     address = f"http://127.0.0.1:{port}"
     links = [f"  {name}: {address}{path}" for name, path in run_pages(uri).items()]
-    print(f"MLflow is starting at {address}. Ctrl-C stops it.", *links, sep="\n", flush=True)
+    say(f"MLflow is starting at {address}. Ctrl-C stops it.", *links)
     # Its job runners are nine more processes, and viewing runs needs none of them.
     os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     command = ui_command(uri, port)

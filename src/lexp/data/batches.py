@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from lexp.data.corpus import Split
 from lexp.data.micro_batch import MicroBatch
+from lexp.spec.limits import check_length
 from lexp.spec.schema import Spec
 from lexp.spec.seat import ALONE, Seat
 
 _MOST_STEPS_IN_A_TRIAL = 100
+_MOST_EPOCHS_SEARCHED = 10_000
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Steps:
         self.steps_done = steps_done
         self.per_epoch = math.ceil(len(split) / spec.global_batch)
         self.planned = spec.steps or math.ceil(round((spec.epochs or 1) * self.per_epoch, 9))
+        check_length(spec, self.planned)
         self.total = _MOST_STEPS_IN_A_TRIAL if spec.trial else self.planned
 
     def __len__(self) -> int:
@@ -92,9 +95,13 @@ class Steps:
         return uses
 
     def _micro_batches(self) -> Iterator[NDArray[np.intp]]:
-        """All the run's, many at a time, with a row for each."""
+        """All the run's, many at a time, with a row for each. Of very many epochs, only the worst that could come."""
         size = self._spec.global_batch
-        for epoch in range(1 if self.has_fixed_shapes else math.ceil(self.planned / self.per_epoch)):
+        epochs = math.ceil(self.planned / self.per_epoch) if self._spec.data.shuffle else 1
+        if epochs > _MOST_EPOCHS_SEARCHED:
+            yield from chain(*self._shares(np.argsort(-self._lengths, kind="stable")[None, :size]))
+            return
+        for epoch in range(1 if self.has_fixed_shapes else epochs):
             order = self._order(epoch)[: (self.planned - epoch * self.per_epoch) * size]
             whole, short = np.split(order, [len(order) // size * size])
             for steps in (whole.reshape(-1, size), short[None]):

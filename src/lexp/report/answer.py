@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from lexp.report.commands import PLAIN_LEXP, Invocation, training_command, tuning_command
 from lexp.report.comparison import Comparison
+from lexp.report.damage import CheckedComparison
 from lexp.report.entries import Entry
 from lexp.report.measures import MEASURES
 from lexp.report.ranking import ranked
@@ -47,7 +48,7 @@ def answer(comparison: Comparison, invocation: Invocation = PLAIN_LEXP) -> list[
 def recommendation(comparison: Comparison, invocation: Invocation = PLAIN_LEXP, limit: int | None = None) -> list[str]:
     """The one setting to use, why, its folder and its command; or why there is none."""
     limit = limit or limit_of(comparison)
-    title = "Recommended" + " so far" * bool(comparison.unsettled) + (f" within {show_bytes(limit)}" if limit else "")
+    title = "Recommended" + _among(comparison) + (f" within {show_bytes(limit)}" if limit else "")
     if found := recommend(comparison, limit):
         choice, why = found.choice, _why(comparison, found)
     elif not comparison.ranking and (leader := leader_so_far(comparison, limit)):
@@ -71,15 +72,24 @@ def recommendation(comparison: Comparison, invocation: Invocation = PLAIN_LEXP, 
 def best_within(comparison: Comparison, limit: int) -> str:
     if (best := next((choice for choice in choices(comparison) if choice.fits(limit)), None)) is None:
         return f"No ranked cell fits within {show_bytes(limit)}."
-    return f"Best within {show_bytes(limit)}: {describe_fit(comparison, best)}"
+    return f"Best{_readable(comparison)} within {show_bytes(limit)}: {describe_fit(comparison, best)}"
 
 
 def describe_fit(comparison: Comparison, choice: Choice) -> str:
     return f"{choice.label}, with {_quality(comparison, choice.trained)} in {show_bytes(choice.row.value(LIMITED))}."
 
 
+def _among(comparison: Comparison) -> str:
+    return " so far" * bool(comparison.unsettled) + _readable(comparison)
+
+
+def _readable(comparison: Comparison) -> str:
+    """A cell that could not be read may be the true winner."""
+    return " of the readable cells" if isinstance(comparison, CheckedComparison) and comparison.unreadable else ""
+
+
 def _on_quality(comparison: Comparison) -> list[str]:
-    so_far, untuned = " so far" * bool(comparison.unsettled), _UNTUNED * bool(comparison.untuned)
+    untuned = _UNTUNED * bool(comparison.untuned)
     if not comparison.ranking:
         if (leader := leader_so_far(comparison)) is None:
             return []
@@ -89,7 +99,7 @@ def _on_quality(comparison: Comparison) -> list[str]:
     best, *others = comparison.leaders
     tied = [entry for entry in others if comparison.verdicts[entry] == "tied"]
     ties = _ties(tied, f" within {show_margin(comparison.quality)}")
-    lines = [f"Best quality{so_far}: {best.label}, with {_quality(comparison, best)}{ties}{untuned}."]
+    lines = [f"Best quality{_among(comparison)}: {best.label}, with {_quality(comparison, best)}{ties}{untuned}."]
     if unclear := [entry for entry in others if comparison.verdicts[entry] == "inconclusive"]:
         lines.append(f"There is too little evidence to tell it from {some_of([entry.label for entry in unclear])}.")
         if more := comparison.tests.more_evidence(unclear[0]):
@@ -104,7 +114,7 @@ def _on_costs(comparison: Comparison) -> list[str]:
         if order := ranked(comparison.rivals, metric):
             clear = comparison.best[metric]
             doubt = _ties(clear[1:]) if clear or len(order) == 1 else ", though not beyond the noise"
-            lines.append(f"{title}: {order[0].label}, at {_cost(order[0], metric)}{doubt}.")
+            lines.append(f"{title}{_readable(comparison)}: {order[0].label}, at {_cost(order[0], metric)}{doubt}.")
     for title, metric in (("Faster", SPEED), ("Smaller", MEMORY)):
         if found := trade_offs(comparison, metric):
             each = [f"{c.label}, at {_cost(c.row, metric)} with {_quality(comparison, c.trained)}" for c in found]

@@ -2,13 +2,13 @@
 
 import json
 import math
-import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lexp.report.entries import RATE_KEYS, Run
 from lexp.spec.keys import flatten
+from lexp.spec.printable import shell_command
 from lexp.spec.secrets import redact_override
 
 _TUNING = ("lr=auto", "search=race")
@@ -24,7 +24,7 @@ class Invocation(NamedTuple):
     config_dir: Path | None = None
 
     def command(self, words: Iterable[str]) -> str:
-        return f"{self.program} {shlex.join(map(redact_override, words))}".strip()
+        return f"{self.program} {shell_command(map(redact_override, words))}".strip()
 
 
 PLAIN_LEXP = Invocation()

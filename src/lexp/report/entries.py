@@ -11,7 +11,8 @@ import numpy as np
 from lexp.report import statistics
 from lexp.report.statistics import Estimate, Scores
 from lexp.results import lines
-from lexp.results.finding import finished_cells
+from lexp.results.damage import damaged_files, left_out
+from lexp.results.finding import damaged_cells, finished_cells
 from lexp.results.folder import CellFolder
 from lexp.results.labels import distinguishing, label, typed_settings
 from lexp.results.record import Pause, Result
@@ -36,6 +37,10 @@ class Run:
     @cached_property
     def steps(self) -> list[lines.Line]:
         return lines.read(self.folder.steps_file)
+
+    @cached_property
+    def damaged_files(self) -> list[Path]:
+        return damaged_files(self.folder, self.result, self.steps)
 
     @cached_property
     def typed(self) -> dict[str, str]:
@@ -161,7 +166,8 @@ class Entry:
 def load_runs(paths: Sequence[Path]) -> list[Run]:
     """In the order in which they started."""
     if not (runs := [Run(*cell) for cell in finished_cells(paths).items()]):
-        raise InputError(f"There is no finished cell in {', '.join(map(str, paths))}.")
+        why = map(left_out, damaged_cells(paths))
+        raise InputError(" ".join([f"There is no finished cell in {', '.join(map(str, paths))}.", *why]))
     return sorted(runs, key=lambda run: run.result.started_at or 0)
 
 

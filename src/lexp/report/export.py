@@ -12,6 +12,7 @@ from lexp.report.measures import is_foreign
 from lexp.report.scaling import SCALING
 from lexp.results.metrics import METRICS
 from lexp.results.searched import SEARCH_COLUMNS, search_columns
+from lexp.spec.printable import printable
 
 _EVIDENCE = ("lr_untuned", "diverged_seeds", "more_examples", "more_seeds")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -55,7 +56,7 @@ def _inert(value: Any) -> Any:
     """A spreadsheet runs a cell that opens with one of these signs, and some split cells at semicolons and tabs."""
     if not isinstance(value, str) or _NUMBER.fullmatch(value):
         return value
-    return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@]|^[\t\r])", r"\1'", value)
+    return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@]|^[\t\r])", r"\1'", printable(value, keep="\t\r\n"))
 
 
 def as_markdown(comparison: Comparison) -> str:
@@ -75,4 +76,4 @@ def as_markdown(comparison: Comparison) -> str:
 
 
 def _escaped(text: str) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", " ".join(text.split()))
+    return _MARKDOWN.sub(r"\\\g<0>", printable(" ".join(text.split())))

@@ -8,13 +8,20 @@ from rich.segment import Segments
 from rich.table import Table
 from rich.text import Text
 
+from lexp.spec.printable import printable
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that is shown as it is, on one line."""
+    return Text(printable(text), style)
+
 
 def new_table(word_headings: Sequence[str], figure_headings: Sequence[str]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), pad_edge=False, show_edge=False)
     for heading in word_headings:
-        table.add_column(Text(heading), no_wrap=True)
+        table.add_column(plain(heading), no_wrap=True)
     for heading in figure_headings:
-        table.add_column(Text(heading.replace(" ", "\n", 1)), justify="right", no_wrap=True)
+        table.add_column(Text(printable(heading).replace(" ", "\n", 1)), justify="right", no_wrap=True)
     return table
 
 

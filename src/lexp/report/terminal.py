@@ -6,7 +6,7 @@ from rich.text import Text
 from lexp.report.comparison import Comparison
 from lexp.report.grid import RATES_CAPTION, grid_of, rate_rows, searched
 from lexp.report.legend import BEST
-from lexp.report.tables import new_table, print_whole
+from lexp.report.tables import new_table, plain, print_whole
 
 
 def print_table(comparison: Comparison, console: Console) -> None:
@@ -15,14 +15,14 @@ def print_table(comparison: Comparison, console: Console) -> None:
     for entry, words, figures in grid.rows:
         aside = entry is None or comparison.verdicts.get(entry) == "other rate"
         table.add_row(
-            *map(Text, words),
+            *map(plain, words),
             *map(_figure, figures),
             style="dim" if aside or (entry and entry.stop) else "red" if entry and not entry.ok else "",
         )
 
     print_whole(table, console)
     for line in (*grid.legend, *grid.footnotes):
-        console.print(Text(line), soft_wrap=True)
+        console.print(plain(line), soft_wrap=True)
     if rows := rate_rows(searched(comparison)):
         rates = new_table(["", ""], [""] * (len(rows[0]) - 2))
         rates.show_header, rates.padding = False, (0, 0, 0, 2)
@@ -31,8 +31,8 @@ def print_table(comparison: Comparison, console: Console) -> None:
         print_whole(rates, console)
         console.print(Text(RATES_CAPTION), soft_wrap=True)
     for warning in comparison.warnings:
-        console.print(Text(f"Warning: {warning}", "yellow"), soft_wrap=True)
+        console.print(plain(f"Warning: {warning}", "yellow"), soft_wrap=True)
 
 
 def _figure(text: str) -> Text:
-    return Text(text, "bold green" if text.startswith(BEST) else "")
+    return plain(text, "bold green" if text.startswith(BEST) else "")

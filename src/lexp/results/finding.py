@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from lexp.results.damage import has_damaged_result
 from lexp.results.folder import CellFolder, NewerSchemaError
 from lexp.results.record import Result
 from lexp.spec.errors import InputError
@@ -39,13 +40,21 @@ def finished_cells(paths: Iterable[Path]) -> dict[CellFolder, Result]:
     One that a rerun replaced counts only if it is named itself. Trials count only if there is nothing else, except
     those that a search timed in place of training.
     """
-    found = {}
+    cells = (folder for folder in _current_cells(paths) if not has_damaged_result(folder))
+    found = {folder: result for folder in cells if (result := folder.result()) is not None}
+    return {cell: result for cell, result in found.items() if result.timed_for or not result.spec.get("trial")} or found
+
+
+def damaged_cells(paths: Iterable[Path]) -> list[CellFolder]:
+    """Those that `finished_cells` leaves out because their result cannot be read."""
+    return list(dict.fromkeys(filter(has_damaged_result, _current_cells(paths))))
+
+
+def _current_cells(paths: Iterable[Path]) -> Iterator[CellFolder]:
     for path in paths:
         if not path.exists():
             raise InputError(f"{path}: no such folder. Name the folder that holds the results.")
         root = (path.parent if path.name == "result.json" else path).resolve()
         for folder in find_cells(root):
-            replaced = folder.path != root and re.search(r"\.earlier-\d+$", folder.path.name)
-            if not replaced and (result := folder.result()) is not None:
-                found[folder] = result
-    return {cell: result for cell, result in found.items() if result.timed_for or not result.spec.get("trial")} or found
+            if folder.path == root or not re.search(r"\.earlier-\d+$", folder.path.name):
+                yield folder

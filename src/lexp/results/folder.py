@@ -110,6 +110,11 @@ class CellFolder:
         return self.path / "checkpoints"
 
     @property
+    def callback_checkpoints(self) -> Path:
+        """For a user's own ModelCheckpoint that names no folder."""
+        return self.path / "model_checkpoints"
+
+    @property
     def final_checkpoint(self) -> Path:
         return self.checkpoints / "final.ckpt"
 

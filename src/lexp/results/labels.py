@@ -3,16 +3,19 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from lexp.spec.printable import printable
+
 
 def distinguishing(cells: Sequence[Mapping[str, str]], order: Sequence[str] = ()) -> list[dict[str, str]]:
     """For each cell, its value of every key that varies among the cells."""
     keys = dict.fromkeys([*order, *(key for cell in cells for key in cell)])
     varying = [key for key in keys if len({cell.get(key) for cell in cells}) > 1]
-    return [{key: cell.get(key, "") for key in varying} for cell in cells]
+    return [{key: printable(cell.get(key, "")) for key in varying} for cell in cells]
 
 
 def label(settings: Mapping[str, str]) -> str:
-    return " ".join(value if key == "label" else f"{key}={value}" for key, value in settings.items() if value)
+    words = (value if key == "label" else f"{key}={value}" for key, value in settings.items() if value)
+    return printable(" ".join(words))
 
 
 def typed_settings(overrides: Sequence[str], own_label: str | None) -> dict[str, str]:

@@ -23,6 +23,12 @@ def read(path: Path) -> list[Line]:
     return Tail(path).new_lines()
 
 
+def is_whole(path: Path) -> bool:
+    """Whether every line has its end, and can be read."""
+    with path.open("rb") as file:
+        return all(line.endswith(b"\n") and _parse(line) is not None for line in file)
+
+
 def cut_after(path: Path, step: int) -> None:
     """Forget the steps after `step`, and any line that a crash left unfinished."""
     if path.exists():
@@ -54,7 +60,7 @@ class Tail:
 
 def _parse(line: bytes) -> Line | None:
     try:
-        parsed: Line = json.loads(line)
+        parsed = json.loads(line)
     except ValueError:  # A power cut can leave zeros in place of the last lines.
         return None
-    return parsed
+    return parsed if isinstance(parsed, dict) else None

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, get_origin
+from types import NoneType
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
@@ -54,6 +55,17 @@ def is_free_form(key: str) -> bool:
     return any(
         f"{key}.".startswith(f"{known}.") and get_origin(field.annotation) is dict for known, field in fields().items()
     )
+
+
+@cache
+def is_text(key: str) -> bool:
+    """Whether the key takes text or a list of it, so that its `1.10` or `true` is no number or bool."""
+
+    def leaves(kind: Any) -> set[Any]:
+        parts = get_args(kind)[:1] if get_origin(kind) is Annotated else get_args(kind)
+        return {kind} if not parts or get_origin(kind) is dict else set().union(*map(leaves, parts))
+
+    return key in GROUPS or (key in fields() and leaves(fields()[key].annotation) - {NoneType} == {str})
 
 
 def check_key(key: str) -> None:

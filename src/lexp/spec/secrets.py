@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
+from lexp.spec.urls import passwords_in, replace_credentials
+
 HIDDEN = "***"
 
 _SECRET_NAME = re.compile(
@@ -13,10 +15,17 @@ _SECRET_NAME = re.compile(
 )
 _TOKENIZER_SETTING = re.compile(r"(bos|eos|pad|unk|sep|cls|mask|stop|special|per|max)_token$")
 _IN_TEXT = [
-    re.compile(r"(?<=://)[^/\s@]+(?=@)"),
     re.compile(r"\bhf_[A-Za-z0-9]{30,}\b"),
     re.compile(r"(?:(?<=[?&]token=)|(?<=[?&]password=)|(?<=\bBearer ))[^\s&'\"]+", re.IGNORECASE),
 ]
+# Hydra writes an override's = as \=.
+_PARAMETER = re.compile(r"(?<=[?&;#])(?P<name>[\w.-]+)\\?=(?=(?P<value>[^\s&'\"]+))")
+_SECRET_PARAMETER = re.compile(r"((access|auth|api|id|refresh|session)token|secret|pwd|signature|jwt)$", re.IGNORECASE)
+# These often hold something harmless, so their value must look like a key too.
+_VAGUE_PARAMETER = re.compile(r"(^|[._-])(key|sig|auth)$", re.IGNORECASE)
+_LIKE_A_KEY = re.compile(r"(?=.*\d)[\w%+=-]{16,}")
+# An entry of a mapping in Hydra's grammar.
+_ENTRY = re.compile(r"""(?<=[{,])\s*(?P<name>[\w.-]+)\s*:\s*(?=(?P<value>'[^']*'|"[^"]*"|[^,{}]+))""")
 # Anything shorter would blot out ordinary words and numbers.
 _SHORTEST_SECRET = 6
 
@@ -26,32 +35,57 @@ def is_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _TOKENIZER_SETTING.search(name)
 
 
-def secrets_in(settings: Mapping[str, Any]) -> list[str]:
-    found = []
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            found += secrets_in(value)
-        elif isinstance(value, str) and is_secret(str(name)):
-            found.append(value)
-    return found
+def secrets_in(settings: Any, name: str = "") -> list[str]:
+    """The values of settings that are named like secrets, and the passwords and keys in any URL among them."""
+    if isinstance(settings, Mapping):
+        return [secret for key, value in settings.items() for secret in secrets_in(value, str(key))]
+    if isinstance(settings, list):
+        return [secret for value in settings for secret in secrets_in(value, name)]
+    if not isinstance(settings, str):
+        return []
+    keys = [found["value"] for found in _PARAMETER.finditer(settings) if _is_secret_parameter(found)]
+    return [settings] * is_secret(name) + passwords_in(settings) + keys
+
+
+def _is_secret_parameter(found: re.Match[str]) -> bool:
+    name = found["name"]
+    if found["value"].startswith("{"):  # A template's field.
+        return False
+    if _VAGUE_PARAMETER.search(name) and _LIKE_A_KEY.match(found["value"]):
+        return True
+    return is_secret(name) or bool(_SECRET_PARAMETER.search(name))
+
+
+def _in_environment() -> list[str]:
+    return [value for name, value in os.environ.items() if is_secret(name)]
 
 
 def redact(text: str, also: Iterable[str] = ()) -> str:
     """Hide credentials in URLs, hub tokens, the values of secret environment variables, and `also`."""
-    return _without(text, [*secrets_in(os.environ), *also])
+    return _without(text, [*_in_environment(), *also])
 
 
 def _without(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)
+    text = replace_credentials(text, lambda _: HIDDEN)
     for pattern in _IN_TEXT:
         text = pattern.sub(HIDDEN, text)
-    return text
+    return _hide_values(text, filter(_is_secret_parameter, _PARAMETER.finditer(text)))
+
+
+def _hide_values(text: str, matches: Iterable[re.Match[str]]) -> str:
+    kept, position = [], 0
+    for start, end in (match.span("value") for match in matches):
+        if start >= position:
+            kept.append(text[position:start])
+            position = end
+    return HIDDEN.join([*kept, text[position:]])
 
 
 def redact_settings(settings: Any) -> Any:
-    secrets = secrets_in(os.environ)
+    secrets = _in_environment()
 
     def redacted(value: Any) -> Any:
         if isinstance(value, dict):
@@ -68,4 +102,7 @@ def redact_settings(settings: Any) -> Any:
 
 def redact_override(override: str) -> str:
     key, _, _ = override.partition("=")
-    return f"{key}={HIDDEN}" if is_secret(key) else redact(override)
+    if is_secret(key):
+        return f"{key}={HIDDEN}"
+    entries = _ENTRY.finditer(override) if override.startswith((f"{key}={{", f"{key}=[")) else ()
+    return redact(_hide_values(override, (entry for entry in entries if is_secret(entry["name"]))))

@@ -14,10 +14,13 @@ from filelock import Timeout
 
 from lexp.plan.fit import Room
 from lexp.results import atomic
+from lexp.results.damage import has_damaged_result
 from lexp.results.folder import CellFolder, cell_lock
+from lexp.results.labels import short_path
 from lexp.results.record import Progress, Result
 from lexp.spec.errors import InputError
 from lexp.spec.job import Prepared
+from lexp.spec.limits import check_length, check_processes
 from lexp.spec.schema import Request
 from lexp.sweep.backlog import deliver_backlog
 from lexp.sweep.cell import Cell
@@ -114,7 +117,10 @@ class Sweep:
         for warning in disk_warnings(prepared):
             self.display.warn(warning)
         self.display.waiting("Predicting each cell's memory")
-        self.forecaster.forecasts(list(pending.values()))  # Now, while no step is being timed.
+        forecasts = self.forecaster.forecasts(list(pending.values()))  # Now, while no step is being timed.
+        for cell, forecast in zip(pending.values(), forecasts, strict=True):
+            if forecast.steps:  # Cells that share their data were prepared only once, at one length.
+                check_length(cell.spec, forecast.steps)
         if tight := [cell for cell in pending.values() if self.shortfall(cell) and not cell.spec.skip_predicted_oom]:
             self.display.will_not_fit(tight)
         for name in {cell.spec.name for cell in finished}:
@@ -170,6 +176,8 @@ class Sweep:
 
     def _find_inputs(self, requests: Sequence[Request]) -> None:
         self._finder.find_all([request.spec for request in requests], self.workers, self.display)
+        for request in requests if not self.site.has_queue else ():
+            check_processes(request.spec, self.site.device_for(request.spec))
         self.forwarder.connect()
 
     def _prepare(self, cells: Sequence[Cell]) -> list[tuple[Cell, Prepared]]:
@@ -313,9 +321,11 @@ class Sweep:
     def _open_folder(self, cell: Cell) -> tuple[CellFolder, Result]:
         folder, forecast = cell.folder(), self.forecaster.forecast(cell)
         earlier = folder.record()
-        if earlier is not None and earlier.status == "ok":
-            names = (folder.path.with_name(f"{folder.path.name}.earlier-{n}") for n in count(1))
-            folder.path.rename(next(name for name in names if not name.exists()))
+        if has_damaged_result(folder):
+            self._recover(folder)
+            earlier = None
+        elif earlier is not None and earlier.status == "ok":
+            _set_aside(folder)
             earlier = None
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.reserve_space()
@@ -329,6 +339,20 @@ class Sweep:
         folder.write_progress(Progress(draft=draft))
         folder.result_file.unlink(missing_ok=True)
         return folder, draft
+
+    def _recover(self, folder: CellFolder) -> None:
+        """With no result to go by, a cell that has no checkpoint may have finished, and its weights must survive."""
+        damaged = f"{short_path(folder.result_file)} is damaged"
+        if any(folder.checkpoints.glob("step-*.ckpt")):
+            self.display.warn(f"{damaged}, so the cell goes on from its checkpoint.")
+        else:
+            kept = short_path(_set_aside(folder))
+            self.display.warn(f"{damaged}, so the cell trains again. Its earlier files are kept in {kept}.")
+
+
+def _set_aside(folder: CellFolder) -> Path:
+    names = (folder.path.with_name(f"{folder.path.name}.earlier-{n}") for n in count(1))
+    return folder.path.rename(next(name for name in names if not name.exists()))
 
 
 def _make(output_dir: Path) -> None:

@@ -11,6 +11,7 @@ from filelock import Timeout
 
 from lexp.report.commands import PLAIN_LEXP, Invocation
 from lexp.report.comparison import Comparison
+from lexp.report.damage import CheckedComparison
 from lexp.report.entries import Run
 from lexp.report.page import render_page
 from lexp.results import atomic
@@ -35,7 +36,7 @@ def compare(outcomes: Sequence[Outcome]) -> Comparison:
             "environment": environment | cell.raised_batch(),
         }
         runs.append(Run(outcome.folder, result.model_copy(update=as_asked)))
-    return Comparison(runs)
+    return CheckedComparison(runs)
 
 
 def leave_report(

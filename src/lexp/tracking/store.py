@@ -9,6 +9,8 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
+from lexp.spec.urls import replace_credentials
+
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
@@ -25,7 +27,9 @@ _CLIENT_DEFAULTS = {
 
 def tracking_uri() -> str:
     """The user's choice, or MLflow's own default: SQLite in this folder."""
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(str(Path.cwd() / DATABASE))}"
+    # Given an unescaped @ or /, a client takes a part of the password for the host, and quotes it in its errors.
+    chosen = replace_credentials(os.environ.get("MLFLOW_TRACKING_URI", ""), lambda text: quote(text, safe=":%"))
+    return chosen or f"sqlite:///{quote(str(Path.cwd() / DATABASE))}"
 
 
 def is_server(uri: str) -> bool:

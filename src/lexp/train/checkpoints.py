@@ -21,6 +21,7 @@ from lexp.results.folder import CellFolder
 from lexp.spec.schema import Spec
 from lexp.train.assemble import own_seed
 from lexp.train.checkpoint_files import numbered
+from lexp.train.resume import copy_of_lines
 from lexp.train.status import CellStatus
 
 _KEPT = 2
@@ -34,12 +35,18 @@ class Checkpoints(Callback):
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._evaluating = False
         self._random_state: dict[str, Any] | None = None
+        self._rates_to_resume: list[dict[str, Any] | None] = []
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._engine.watch_for_stop()
+        self._begin(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin(pl_module)
+
+    def _begin(self, module: Any) -> None:
         self._engine.watch_for_stop()
+        if self._rates_to_resume:
+            module.learning_rates.resume(module.optimizers().param_groups, self._rates_to_resume.pop())
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._random_state is not None:
@@ -82,15 +89,20 @@ class Checkpoints(Callback):
             if self._engine.seat.leads:
                 file.unlink()
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         del checkpoint["loops"]
         states = self._engine.from_each_rank(self._random_state or _random_state(pl_module.device))
         checkpoint["random_state"], *checkpoint["other_random_states"] = states
         checkpoint["evaluation_due"], checkpoint["stopped_early"] = self._evaluating, trainer.should_stop
+        rates = pl_module.learning_rates.state_dict(pl_module.optimizers().param_groups)
+        checkpoint["learning_rates"] = self._engine.from_each_rank(rates)
+        checkpoint["lines"] = copy_of_lines(self._folder) if self._engine.seat.leads else {}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._saved_step = step = checkpoint["global_step"]
         states, seat = [checkpoint["random_state"], *checkpoint.get("other_random_states", [])], self._engine.seat
+        rates = checkpoint.get("learning_rates") or [None]
+        self._rates_to_resume = [rates[seat.rank if len(rates) == seat.ranks else 0]]
         if len(states) == seat.ranks:
             self._random_state = states[seat.rank]
         else:

@@ -21,9 +21,9 @@ from lexp.methods.base import Method
 from lexp.results.metrics import EVAL_LOSS_SERIES, STEP_PREFIX
 from lexp.results.pace import WORST_STEPS
 from lexp.results.record import HeldOutLosses
-from lexp.spec.schedule import rate_factor
 from lexp.spec.schema import Spec
 from lexp.train.assemble import Assembled
+from lexp.train.learning_rates import LearningRates
 from lexp.train.optimizer import optimizer_for
 from lexp.train.outcome import DivergedError
 
@@ -53,7 +53,7 @@ class LanguageModel(LightningModule):
 
     def configure_optimizers(self) -> Optimizer:
         optimizer = optimizer_for(self._method, self.model, self.spec, self.engine.parameter_groups)
-        self._peak_rates = [group["lr"] for group in optimizer.param_groups]
+        self.learning_rates = LearningRates(self.spec, self.steps.total, optimizer.param_groups)
         return optimizer
 
     def train_dataloader(self) -> Steps:
@@ -71,20 +71,18 @@ class LanguageModel(LightningModule):
 
     def training_step(self, step: Step) -> Tensor:
         optimizer: Any = self.optimizers()
-        factor = rate_factor(self.spec, self.global_step, self.steps.total)
-        for group, peak in zip(optimizer.param_groups, self._peak_rates, strict=False):
-            group["lr"] = peak * factor
+        self.learning_rates.before_step(optimizer.param_groups, self.global_step)
         loss = self.engine.accumulate(step)
         if (penalty := self._method.penalty(self.model)) is not None:
             self.engine.add_penalty(penalty)
         self._figures = {
             "epoch": (self.global_step + 1) / self.steps.per_epoch,
             "loss": float(loss),
-            "lr": self.spec.learning_rate * factor,
             "trained_tokens": step.trained_tokens,
         }
         self._require_finite("The loss", self._figures["loss"], self.global_step + 1)
         optimizer.step()
+        self._figures["lr"] = self.learning_rates.after_step(optimizer.param_groups, self.global_step)
         self._figures["grad_norm"] = self.engine.gradient_norm
         if self._scaler is None:  # With loss scaling, an overflow only skips the step.
             self._require_finite("The gradient norm", self.engine.gradient_norm, self.global_step)

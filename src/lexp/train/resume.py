@@ -1,18 +1,34 @@
 """Decide where a cell's training starts, and bring its folder back to that step."""
 
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from lexp.results import lines
+import torch
+
+from lexp.results import atomic, lines
 from lexp.results.folder import CellFolder
 from lexp.spec.errors import InputError
 from lexp.spec.inputs import Continued
 from lexp.train import checkpoint_files
 
 
+def copy_of_lines(folder: CellFolder) -> dict[str, torch.Tensor]:
+    """For a checkpoint. `train_loss` and the curves come from these files, so a resumed cell needs them whole."""
+    return {
+        file.name: torch.frombuffer(bytearray(zlib.compress(file.read_bytes(), level=1)), dtype=torch.uint8)
+        for file in (folder.steps_file, folder.series_file)
+        if file.exists()
+    }
+
+
 def rewind(folder: CellFolder, continued: Continued | None, note: Callable[[str], None]) -> Path | None:
     """The checkpoint to start from, if there is one."""
     step, checkpoint = checkpoint_files.latest_whole(folder.checkpoints, note)
+    while checkpoint is not None and not _restore_lines(folder, checkpoint, note):
+        note(f"{folder.steps_file.name} lacked some of the steps up to {step}, so training went back further.")
+        checkpoint.unlink()
+        step, checkpoint = checkpoint_files.latest_whole(folder.checkpoints, note)
     for at, file in checkpoint_files.numbered(folder.checkpoints, "best").items():
         if at > step:
             file.unlink()
@@ -25,12 +41,33 @@ def rewind(folder: CellFolder, continued: Continued | None, note: Callable[[str]
     return checkpoint
 
 
+def _restore_lines(folder: CellFolder, checkpoint: Path, note: Callable[[str], None]) -> bool:
+    """Put back lost lines from the checkpoint's copy, if it has one. Returns whether each of its steps has its line."""
+    state = checkpoint_files.load(checkpoint, mmap=True)
+    for file in (folder.steps_file, folder.series_file):
+        if (packed := state.get("lines", {}).get(file.name)) is None:
+            continue
+        saved = zlib.decompress(packed.numpy().tobytes())
+        if sum(line["step"] <= state["global_step"] for line in lines.read(file)) < saved.count(b"\n"):
+            with atomic.replacing(file) as scratch:
+                scratch.write_bytes(saved)
+            note(f"{file.name} was damaged, and was put back from the checkpoint.")
+    logged = {line["step"] for line in lines.read(folder.steps_file)}
+    return logged.issuperset(range(state["first_step"] + 1, state["global_step"] + 1))
+
+
 def _opening_checkpoint(folder: CellFolder, continued: Continued) -> Path:
     """Another cell's weights, optimizer and position, without its measurements."""
     if reason := checkpoint_files.why_damaged(continued.checkpoint):
         raise InputError(f"continue_from: {continued.checkpoint} is damaged ({reason}).")
     state = checkpoint_files.load(continued.checkpoint, mmap=True)
-    state |= {"callbacks": {}, "evaluation_due": True, "stopped_early": False, "first_step": continued.step}
+    if state["global_step"] != continued.step:
+        raise InputError(
+            f"continue_from: its checkpoint is of step {state['global_step']}, and its {folder.steps_file.name} is cut "
+            f"off at step {continued.step}. Put that file back, or train that cell again with rerun=true."
+        )
+    state |= {"callbacks": {}, "lines": {}, "learning_rates": []}
+    state |= {"evaluation_due": True, "stopped_early": False, "first_step": continued.step}
     opening = folder.checkpoints / f"step-{continued.step}.ckpt"
     checkpoint_files.save(state, opening)
     return opening

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
@@ -36,7 +36,7 @@ class CellStatus(Callback):
     def enter(self, phase: str, steps: int | None = None) -> None:
         with self._lock:
             self._progress.phase, self._progress.steps = phase, steps or self._progress.steps
-            self.measure({})
+            self._update_draft()
             if self._leads:
                 self._folder.write_progress(self._progress)
 
@@ -51,6 +51,10 @@ class CellStatus(Callback):
         seconds = self._earlier_seconds + time.monotonic() - self._started
         self.draft.measure({**figures, "total_time_sec": seconds})
 
+    def _update_draft(self) -> None:
+        self.measure({})
+        self.draft.notes[:] = dict.fromkeys(redact(note, self._secrets) for note in self.draft.notes)
+
     def finish(
         self, status: GaveUp | Literal["ok", "pruned"], error: str | None = None, lost_peer: bool = False
     ) -> NoReturn:
@@ -58,7 +62,7 @@ class CellStatus(Callback):
         error = error and redact(error, self._secrets)
         with self._lock:
             try:
-                self.measure({})
+                self._update_draft()
                 if status not in ("ok", "pruned") and self._to_sweep is not None:
                     self._to_sweep.say(Report(status=status, error=error or "", lost_peer=lost_peer))
                     self.enter(self._progress.phase)
@@ -75,6 +79,10 @@ class CellStatus(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.enter("training")
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        for note in pl_module.learning_rates.notes:
+            self.draft.note(note)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.enter("evaluating")

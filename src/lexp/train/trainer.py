@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
@@ -34,6 +35,10 @@ def build_trainer(spec: Spec, engine: Engine, folder: CellFolder, steps: int, ca
         kind = placement.device.type
         plugins.append(_LossScaling("16-mixed", kind, torch.amp.GradScaler(kind)))
     own = [logger for logger in spec.loggers.values() if logger]
+    for callback in callbacks:
+        # Lightning would choose the folder of lexp's own checkpoints, which is removed when the cell ends.
+        if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
+            callback.dirpath = str(folder.callback_checkpoints)
     return Trainer(
         accelerator=accelerator_for(placement.device.type),
         devices=spec.devices,
@@ -51,7 +56,7 @@ def build_trainer(spec: Spec, engine: Engine, folder: CellFolder, steps: int, ca
         log_every_n_steps=1,
         default_root_dir=folder.path,
         # A user's own ModelCheckpoint is allowed; Lightning's default one is not wanted.
-        enable_checkpointing=any(type(callback).__name__ == "ModelCheckpoint" for callback in callbacks),
+        enable_checkpointing=any(isinstance(callback, Checkpoint) for callback in callbacks),
         enable_progress_bar=False,
         enable_model_summary=False,
         inference_mode=False,  # Quantised layers keep tensors from evaluation for training.

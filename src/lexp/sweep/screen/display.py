@@ -17,6 +17,7 @@ from lexp.results.units import show_count, show_duration, show_figure
 from lexp.spec.job import Prepared
 from lexp.spec.locations import SPARE_CACHE, cache_dir
 from lexp.spec.machine import why_precision
+from lexp.spec.printable import printable
 from lexp.spec.secrets import redact
 from lexp.sweep.cell import Cell
 from lexp.sweep.screen.eta import CellWatch, sweep_seconds_left
@@ -70,10 +71,11 @@ class Display:
             self._print(text, style)
 
     def _print(self, text: str, style: str | None) -> None:
-        self._console.print(redact(text), style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        shown = printable(redact(text), keep="\n")
+        self._console.print(shown, style=style, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def waiting(self, text: str) -> None:
-        self._bars.update(self._sweep_bar, description=text, visible=True, refresh=True)
+        self._bars.update(self._sweep_bar, description=printable(text), visible=True, refresh=True)
 
     def expect(self, cells: Sequence[Cell]) -> None:
         """A search's cells come a few at a time, and are named as among all of these."""
@@ -220,7 +222,7 @@ class Display:
     def _label(self, cell: Cell) -> str:
         if cell in self._trials:
             return " ".join(override for override in cell.overrides if override.startswith(_NAME_A_TRIAL))
-        return self._labels.get(cell.key) or " ".join(cell.overrides) or f"method={cell.spec.method.name}"
+        return self._labels.get(cell.key) or printable(" ".join(cell.overrides) or f"method={cell.spec.method.name}")
 
     def _heading(self, cell: Cell) -> str:
         if cell in self._trials:

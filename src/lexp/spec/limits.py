@@ -1,0 +1,67 @@
+"""Limits far above real use, so that a slip is refused before it takes all the time or memory there is.
+
+They are no part of the schema, which must go on reading every stored result.
+"""
+
+import os
+from functools import reduce
+
+from lexp.spec.errors import InputError
+from lexp.spec.machine import Device
+from lexp.spec.schema import Spec
+
+MOST_CELLS = 10_000
+MOST_STEPS = 100_000_000
+MOST_RANKS = 100_000
+MOST_GENERATED_ROWS = 100_000_000
+MOST_PROCESSES_PER_CORE = 8
+MOST = {
+    "steps": MOST_STEPS,
+    "epochs": 1_000_000,
+    "batch": 10_000_000,
+    "global_batch": 10_000_000,
+    "seq_len": 100_000_000,
+    "lora.rank": 100_000,
+}
+
+
+def check_limits(spec: Spec) -> None:
+    """Those that need neither the data nor the machine."""
+    generated = [f"data.{part}_size" for part in ("train", "eval", "test")] if spec.data.generator else []
+    for key, most in (MOST | dict.fromkeys(generated, MOST_GENERATED_ROWS)).items():
+        value: object = reduce(getattr, key.split("."), spec)
+        if isinstance(value, int | float) and value > most:
+            raise InputError(f"{key}={value} is over the limit of {most:,}. Lower it.")
+    if spec.ranks > MOST_RANKS:
+        raise InputError(f"devices × nodes is {spec.ranks:,}, over the limit of {MOST_RANKS:,}. Lower one.")
+    if spec.steps:
+        check_length(spec, spec.steps)
+
+
+def check_length(spec: Spec, steps: int) -> None:
+    """`steps` are those of the whole run, even for a trial, which takes only a few."""
+    if steps > MOST_STEPS:
+        raise InputError(f"epochs={spec.epochs:g} is {steps:,} steps, over the limit of {MOST_STEPS:,}. Lower it.")
+    remedy = "Lower it, or give a fraction of the run, such as warmup=0.1."
+    if spec.warmup > steps:
+        raise InputError(
+            f"warmup={spec.warmup:.0f} is longer than the run, which ends at step {steps:,} and would never reach its "
+            f"learning rate. {remedy}"
+        )
+    if spec.warmup == steps == 1:
+        raise InputError(f"warmup=1 gives the run's only step a learning rate of 0. {remedy}")
+
+
+def check_cell_count(cells: int) -> None:
+    if cells > MOST_CELLS:
+        raise InputError(f"This sweep has {cells:,} cells, over the limit of {MOST_CELLS:,}. Sweep over fewer values.")
+
+
+def check_processes(spec: Spec, device: Device) -> None:
+    """For a cell that trains on this machine."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if device.kind == "cpu" and spec.devices > (most := MOST_PROCESSES_PER_CORE * cores):
+        raise InputError(
+            f"devices={spec.devices} would start that many processes on {cores} CPU core{'s' * (cores > 1)}, where the "
+            f"limit is {most}. Lower it. lexp plan predicts a larger layout."
+        )
