@@ -123,8 +123,8 @@ def _tool_call(call: Any, what: str) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise RowError(f"{what} has a tool call with no function's name")
     # OpenAI holds the arguments as JSON text, which a template would encode a second time.
-    arguments = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {})
-    called = {"name": function["name"], "arguments": parsed(arguments)}
+    arguments = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), None)
+    called = {"name": function["name"], "arguments": parsed(arguments or {})}
     return {**({"id": call["id"]} if call.get("id") else {}), "type": "function", "function": called}
 
 
