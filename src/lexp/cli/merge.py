@@ -9,6 +9,7 @@ from lexp.models.imports import saving
 from lexp.results import atomic
 from lexp.spec import keys
 from lexp.spec.errors import InputError
+from lexp.spec.prequantised import KEPT, stored_format
 from lexp.spec.schema import Spec
 
 _ADAPTER_FILES = ("adapter_*", "README.md")
@@ -28,6 +29,11 @@ def main(arguments: list[str]) -> int:
         return 0
 
     base = base_of(cell, spec, result)
+    stored = stored_format(spec.model, base)
+    if stored in KEPT and options.base == "original":
+        raise InputError(
+            f"model.id={spec.model.id} is stored in {stored}, and has no unrounded weights. Leave out --base."
+        )
     from lexp.models.quiet import quiet_libraries
     from lexp.trained.reload import merge_cell
 
@@ -37,7 +43,10 @@ def main(arguments: list[str]) -> int:
             shutil.copytree(cell.weights, scratch, ignore=shutil.ignore_patterns(*_ADAPTER_FILES))
             with saving():
                 merged.model.save_pretrained(scratch)
-        print(f"Wrote {options.out}, in {spec.precision.dtype}: {_what_was_merged(spec, options.base)}", flush=True)
+        print(
+            f"Wrote {options.out}, in {spec.precision.dtype}: {_what_was_merged(spec, options.base, stored)}",
+            flush=True,
+        )
         if options.evaluate and cell.held_out_tokens.exists():
             before, after = result.metrics["eval_loss"] or 0.0, merged.held_out_loss(cell.held_out_tokens)
             print(f"Held-out loss: {before:.4f} as trained, {after:.4f} merged ({after - before:+.4f}).")
@@ -58,8 +67,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _what_was_merged(spec: Spec, base: str) -> str:
+def _what_was_merged(spec: Spec, base: str, stored: str | None) -> str:
     name, bits = spec.model.id if spec.model.pretrained else "the cell's random base", spec.quantization
+    if stored:
+        return f"the adapter merged into the dequantized {stored} weights of {name}."
     if bits == "none":
         return f"the adapter merged into {name}."
     if base == "dequantized":

@@ -3,12 +3,24 @@ from pathlib import Path
 from typing import Any
 
 from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig
+from torch import Tensor
 
+from lexp.data.corpus import Split
+from lexp.devices.precision import Placement
+from lexp.methods import eva
 from lexp.methods.base import Method
+from lexp.methods.initialisation import (
+    check_init,
+    check_tied_head,
+    convert_to_plain_lora,
+    init_of,
+    is_fast_svd,
+    keep_initial_factors,
+)
 from lexp.methods.master_weights import keep_in_fp32
 from lexp.methods.quantised import check_base
 from lexp.methods.saved import adapt, with_adapter
-from lexp.methods.targets import choose_targets, fit_sizes
+from lexp.methods.targets import choose_targets, fit_sizes, keep_targets_off_experts, narrow_targets
 from lexp.spec.errors import InputError, UnsupportedError, one_line, suggestion
 from lexp.spec.schema import Spec
 
@@ -40,16 +52,24 @@ class Peft(Method):
         return options
 
     def prepare(self, model: Any, spec: Spec) -> Any:
-        settings = fit_sizes(model, {"task_type": "CAUSAL_LM"} | self.settings(model, spec))
+        if self.peft_type == "CPT":
+            raise UnsupportedError("CPT needs its own loss and token masks, which lexp lacks. Use prompt_tuning.")
+        settings = {"task_type": "CAUSAL_LM"} | self.settings(model, spec)
+        settings = fit_sizes(model, narrow_targets(model, self.peft_type, settings))
         try:
             config = self._config_class(**settings)
         except (ValueError, TypeError) as error:
             raise InputError(f"method={spec.method.name} refuses its settings. {one_line(error)}") from error
         check_base(config, spec)
+        check_init(config, spec)
         try:
-            return self._finish(adapt(model, config), spec)
+            adapted = self._finish(adapt(model, config), spec)
         except (ValueError, TypeError, NotImplementedError) as error:
             raise UnsupportedError(f"PEFT cannot put {self.peft_type} on this model. {one_line(error, 240)}") from error
+        check_tied_head(adapted)
+        if is_fast_svd(config):
+            keep_initial_factors(adapted)
+        return adapted
 
     def prepare_from(self, model: Any, adapter: Path, spec: Spec) -> Any:
         config = PeftConfig.from_pretrained(adapter)
@@ -60,6 +80,16 @@ class Peft(Method):
                 raise InputError(f"model.adapter has {name}={getattr(config, name)}, unlike method={spec.method.name}.")
         check_base(config, spec)
         return self._finish(with_adapter(model, adapter, **self.changes_to_saved(spec)), spec)
+
+    def calibrate(self, model: Any, examples: Split, spec: Spec) -> dict[str, Tensor]:
+        if init_of(model.active_peft_config) != "eva" or spec.model.adapter:
+            return {}
+        placement = dataclasses.replace(Placement.of(spec), device=model.device)
+        return eva.principal_components(model, examples, placement, spec.seed)
+
+    def initialise(self, model: Any, calibration: dict[str, Tensor], spec: Spec) -> None:
+        eva.start_from(model, calibration)
+        self._finish(model, spec)
 
     def changes_to_saved(self, spec: Spec) -> dict[str, Any]:
         """Settings that this run decides, though it starts from a saved adapter."""
@@ -77,5 +107,8 @@ class Peft(Method):
         return adapted
 
     def save(self, model: Any, folder: Path) -> None:
+        keep_targets_off_experts(model)
         # The base's embeddings never change, and PEFT's own check for that asks the hub.
         model.save_pretrained(folder, save_embedding_layers=False)
+        if is_fast_svd(model.active_peft_config):
+            convert_to_plain_lora(model, folder)

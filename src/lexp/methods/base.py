@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lexp.data.corpus import Split
 from lexp.methods.saved import merged
 from lexp.spec.schema import Spec
 
@@ -25,6 +26,13 @@ class Method:
     def prepare_from(self, model: Any, adapter: Path, spec: Spec) -> Any:
         """As `prepare`, but starting from a PEFT adapter. By default that is merged into the model first."""
         return self.prepare(merged(model, adapter).requires_grad_(), spec)
+
+    def calibrate(self, model: Any, examples: Split, spec: Spec) -> dict[str, Tensor]:
+        """Measure the prepared model on training examples. One rank does this, and a plan does not."""
+        return {}
+
+    def initialise(self, model: Any, calibration: dict[str, Tensor], spec: Spec) -> None:
+        """Called on every rank with what `calibrate` found, if anything. The model may have no weights yet."""
 
     def optimizer(self, model: Any, spec: Spec, build: Callable[..., Optimizer]) -> Optimizer:
         """`build(groups, lr=...)` makes the configured optimizer. The schedule scales each group's rate."""

@@ -7,11 +7,14 @@ from peft.optimizers import create_lorafa_optimizer, create_loraplus_optimizer
 from torch.optim import Optimizer
 
 from lexp.methods.adapter import Peft
-from lexp.methods.targets import choose_targets
+from lexp.methods.targets import ALL_LINEAR, choose_targets, expert_settings, suitable_layers
+from lexp.models.special_layers import fused_experts
 from lexp.spec.errors import InputError, UnsupportedError
 from lexp.spec.schema import Spec
 
 _OWN_KEYS = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout", "target_modules": "targets"}
+_CHOOSE_LAYERS = {"target_parameters", "exclude_modules", "layers_to_transform"}
+_VARIANTS = ("use_dora", "use_bdlora", "lora_bias", "alora_invocation_tokens", "_config")
 
 
 class Lora(Peft):
@@ -24,7 +27,19 @@ class Lora(Peft):
 
     def settings(self, model: Any, spec: Spec) -> dict[str, Any]:
         shared = {name: getattr(spec.lora, key) for name, key in _OWN_KEYS.items()}
-        return self.options | shared | {"target_modules": choose_targets(model, spec.lora.targets, "lora.targets")}
+        targets = choose_targets(model, spec.lora.targets, "lora.targets")
+        settings = self.options | shared | {"target_modules": targets}
+        if targets != ALL_LINEAR or not fused_experts(model):
+            return settings
+        if not self._can_adapt_experts(spec):
+            return settings | {"target_modules": suitable_layers(model, targets)}
+        return settings if self.options.keys() & _CHOOSE_LAYERS else settings | expert_settings(model, settings)
+
+    def _can_adapt_experts(self, spec: Spec) -> bool:
+        """PEFT adds the update to their weights, which leaves no place for dropout or a variant."""
+        is_variant = any(value for name, value in self.options.items() if name.endswith(_VARIANTS))
+        starts_plainly = self.options.get("init_lora_weights", True) in (True, False, "gaussian", "nora")
+        return self.peft_type == "LORA" and starts_plainly and not is_variant and not spec.lora.dropout
 
     def changes_to_saved(self, spec: Spec) -> dict[str, Any]:
         return {"lora_dropout": spec.lora.dropout}
@@ -53,6 +68,10 @@ class LoraPlus(Lora):
 
 class LoraFa(Lora):
     """A stays frozen, and PEFT's own AdamW corrects B's gradient for it."""
+
+    def _can_adapt_experts(self, spec: Spec) -> bool:
+        """The optimizer would take all the experts' A for one matrix."""
+        return False
 
     def _finish(self, adapted: Any, spec: Spec) -> Any:
         if spec.optimizer.target != "torch.optim.AdamW" or spec.optimizer.args:

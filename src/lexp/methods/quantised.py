@@ -20,4 +20,6 @@ def check_base(config: Any, spec: Spec) -> None:
     tuner = inspect.getmodule(PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type])
     assert tuner is not None
     if not find_spec(f"{tuner.__package__}.bnb") and "quantization_backend" not in inspect.getsource(tuner):
-        raise UnsupportedError(f"PEFT has no {kind} layers for a base in {spec.quantization}. Use quantize=none.")
+        raise UnsupportedError(
+            f"PEFT has no {kind} layers for a base in {spec.quantization}. Use quantize=none, on an unquantised model."
+        )

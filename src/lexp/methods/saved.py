@@ -8,6 +8,8 @@ from unittest.mock import patch
 from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from torch import nn
 
+from lexp.devices.memory import is_out_of_memory
+from lexp.methods.initialisation import check_saved_init
 from lexp.spec.errors import InputError, one_line
 
 
@@ -21,6 +23,7 @@ def with_adapter(model: Any, folder: Path, **changes: Any) -> Any:
     """Ready to train. PEFT's own loader only warns of weights that are missing or left over."""
     try:
         config = PeftConfig.from_pretrained(folder)
+        check_saved_init(config, folder)
         config.inference_mode = False
         for name, value in changes.items():
             setattr(config, name, value)
@@ -48,14 +51,21 @@ def with_adapter(model: Any, folder: Path, **changes: Any) -> Any:
     return adapted
 
 
-def merged(model: Any, folder: Path) -> Any:
+def merged(model: Any, folder: Path, **changes: Any) -> Any:
     """A plain Transformers model with the adapter's change in its weights."""
     config = PeftConfig.from_pretrained(folder)
     if config.is_prompt_learning or config.is_adaption_prompt:
         raise InputError(f"{folder} holds a learned prompt, which changes no weight, so it cannot be merged.")
-    adapted = with_adapter(model, folder).eval()
+    if getattr(config, "layer_replication", None):
+        raise InputError(f"The adapter in {folder} repeats layers, which share their weights, so it cannot be merged.")
+    adapted = with_adapter(model, folder, **changes).eval()
     _untie_adapted_embeddings(model)
-    return adapted.merge_and_unload(safe_merge=model.device.type != "meta")
+    try:
+        return adapted.merge_and_unload(safe_merge=model.device.type != "meta")
+    except (NotImplementedError, RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(f"PEFT cannot merge the adapter in {folder}. {one_line(error, 200)}") from error
 
 
 def _untie_adapted_embeddings(model: Any) -> None:

@@ -5,9 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from peft import PEFT_TYPE_TO_TUNER_MAPPING
+from peft.tuners.lora import LoraLayer
+from peft.utils import constants
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from lexp.models.special_layers import bypassed_layers, fused_experts, routers
+from lexp.models.structure import find_towers, tower_modules
 from lexp.spec.errors import InputError
 
 ALL_LINEAR, ALL_NORMS = "all-linear", "all-norms"
@@ -23,10 +28,53 @@ def choose_targets(model: Any, targets: str | Sequence[str], key: str) -> str | 
     if len(names) == 1 and (names[0] == ALL_LINEAR or not re.fullmatch(r"[\w.]+", names[0])):
         return names[0]  # A regular expression, unless it is PEFT's own word.
     for target in names:
-        if not any(_matches(name, [target]) for name, _ in model.named_modules()):
+        if not any(_matches(name, [target]) for name in _for_text(model)):
             layers = sorted({n.rpartition(".")[2] for n, layer in _weighted(model).items() if _sides(layer)})
             raise InputError(f"{key}: this model has no layer '{target}'. It has {', '.join(layers)}.")
     return names
+
+
+def narrow_targets(model: Any, peft_type: str, options: dict[str, Any]) -> dict[str, Any]:
+    """Name each layer in full, where PEFT's own matching would reach one that must have no adapter."""
+    if find_towers(model):
+        options = options | {
+            key: value for key, value in _usual_targets(model, peft_type).items() if not options.get(key)
+        }
+    narrowed = dict(options)
+    for key in ("target_modules", "feedforward_modules"):
+        if targets := options.get(key):
+            reached, wanted = _reached(model, targets), suitable_layers(model, targets)
+            if reached and not wanted:
+                raise InputError(f"The targets {targets} match no layer of the language model that can be adapted.")
+            narrowed[key] = targets if wanted == reached else wanted
+    return narrowed
+
+
+def suitable_layers(model: Any, targets: str | Sequence[str]) -> list[str]:
+    """The full names of those that `targets` matches in the language model."""
+    for_text = _for_text(model)
+    unsuitable = set()
+    if targets == ALL_LINEAR:  # A router that is a linear layer returns more than its product.
+        choosing = routers(model)
+        unsuitable = {*bypassed_layers(model), *(name for name, layer in for_text.items() if layer in choosing)}
+    return [name for name in _reached(model, targets) if name in for_text and name not in unsuitable]
+
+
+def expert_settings(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """LoRA on fused experts, which PEFT's all-linear reaches in some families only. Two matrices get twice the rank."""
+    names = sorted({".".join(name.split(".")[-2:]) for name in fused_experts(model)})
+    settings: dict[str, Any] = {"target_parameters": names}
+    for key, value in (("rank_pattern", options["r"]), ("alpha_pattern", options["lora_alpha"])):
+        own = options.get(key) or {}
+        settings[key] = own | {name: own.get(name, 2 * value) for name in names if name.endswith("gate_up_proj")}
+    return settings
+
+
+def keep_targets_off_experts(adapted: Any) -> None:
+    """PEFT shortens the targets' names, and on loading would take a shared expert's `down_proj` for every expert's."""
+    config, base = adapted.active_peft_config, adapted.get_base_model()
+    if config.peft_type.value == "LORA" and not config.target_parameters and fused_experts(base):
+        config.target_modules = {name for name, layer in base.named_modules() if isinstance(layer, LoraLayer)}
 
 
 def fit_sizes(model: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -46,8 +94,33 @@ def fit_sizes(model: Any, options: dict[str, Any]) -> dict[str, Any]:
     return {name: fitted(value) for name, value in options.items()}
 
 
+def _usual_targets(model: Any, peft_type: str) -> dict[str, Any]:
+    """PEFT's for a multimodal model, or else those for its language model."""
+    tuner = next((tuner for kind, tuner in PEFT_TYPE_TO_TUNER_MAPPING.items() if kind.value == peft_type), None)
+    tables = {"target_modules": getattr(tuner, "target_module_mapping", {})}
+    if peft_type == "IA3":
+        tables["target_modules"] = constants.TRANSFORMERS_MODELS_TO_IA3_TARGET_MODULES_MAPPING
+        tables["feedforward_modules"] = constants.TRANSFORMERS_MODELS_TO_IA3_FEEDFORWARD_MODULES_MAPPING
+    kinds = model.config.get_text_config().model_type, model.config.model_type
+    return {key: table[kind] for key, table in tables.items() for kind in kinds if kind in table}
+
+
+def _reached(model: Any, targets: str | Sequence[str]) -> list[str]:
+    layers, head = dict(model.named_modules()), model.get_output_embeddings()
+    if targets == ALL_LINEAR:
+        return [name for name, layer in layers.items() if _sides(layer) and layer is not head]
+    if isinstance(targets, str):
+        return [name for name in layers if re.fullmatch(targets, name)]
+    return [name for name in layers if _matches(name, targets)]
+
+
+def _for_text(model: Any) -> dict[str, nn.Module]:
+    in_towers = tower_modules(model)
+    return {name: layer for name, layer in model.named_modules() if layer not in in_towers}
+
+
 def _weighted(model: Any) -> dict[str, nn.Module]:
-    return {name: layer for name, layer in model.named_modules() if getattr(layer, "weight", None) is not None}
+    return {name: layer for name, layer in _for_text(model).items() if getattr(layer, "weight", None) is not None}
 
 
 def _matches(name: str, targets: Sequence[str]) -> bool:

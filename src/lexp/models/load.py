@@ -4,10 +4,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from lexp.devices.precision import Placement
-from lexp.models.quantize import import_bitsandbytes, keep_trainable, quantization_config
+from lexp.models.quantize import keep_trainable, loading_options
 from lexp.models.tokenizer import BYTE_TOKEN_IDS
 from lexp.spec.errors import InputError, one_line, suggestion
 from lexp.spec.groups import ModelSpec, Quantization
@@ -24,10 +30,15 @@ def load_config(model: ModelSpec, files: ModelFiles) -> Any:
                 "If you trust it, run it with model.trust_remote_code=true."
             ) from error
         raise InputError(f"{describe(model)}: Transformers cannot use its config. {one_line(error)}") from error
+    both = config, config.get_text_config()
     for key, value in model.config.items():
-        if not hasattr(config, key):
-            raise InputError(f"model.config.{key} is not in this model's config.{suggestion(key, vars(config))}")
-        setattr(config, key, value)
+        if not (owners := [owner for owner in both if hasattr(owner, key)]):
+            hint = suggestion(key, vars(both[0]) | vars(both[1]))
+            raise InputError(f"model.config.{key} is not in this model's config.{hint}")
+        for owner in owners:
+            setattr(owner, key, value)
+    for owner in () if model.pretrained else both:
+        vars(owner).pop("quantization_config", None)  # It describes weights that will not be loaded.
     return config
 
 
@@ -42,9 +53,20 @@ def describe(model: ModelSpec) -> str:
     return f"model.id={model.id}" if model.id else f"model={model.name}"
 
 
+def _auto_class(config: Any) -> Any:
+    """Transformers counts only some vision-language models as causal language models."""
+    is_causal_lm = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", ()
+    )
+    has_decoder = config.get_text_config() is not config and not config.is_encoder_decoder
+    if not is_causal_lm and has_decoder and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
 def random_model(model: ModelSpec, config: Any, dtype: torch.dtype = torch.float32) -> Any:
     try:
-        built = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=model.trust_remote_code)
+        built = _auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=model.trust_remote_code)
     except ValueError as error:
         raise InputError(
             f"{describe(model)} does not build as a causal language model. {one_line(error, 160)}"
@@ -59,11 +81,8 @@ def random_model(model: ModelSpec, config: Any, dtype: torch.dtype = torch.float
 def load_weights(
     model: ModelSpec, folder: Path, config: Any, placement: Placement, *, trained: bool, quantize: Quantization = "none"
 ) -> Any:
-    options = {}
-    if quantize != "none":
-        import_bitsandbytes()
-        options["quantization_config"] = quantization_config(quantize, placement.products)
-    loaded, report = AutoModelForCausalLM.from_pretrained(
+    options = loading_options(config, quantize, placement.products)
+    loaded, report = _auto_class(config).from_pretrained(
         folder,
         config=config,
         dtype=placement.weights(trained),

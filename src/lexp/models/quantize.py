@@ -10,6 +10,7 @@ from transformers.quantizers import AutoHfQuantizer
 
 from lexp.models.imports import as_if_absent
 from lexp.spec.groups import Quantization
+from lexp.spec.prequantised import DEQUANTISED, KEPT, format_of
 
 
 def import_bitsandbytes() -> None:
@@ -22,14 +23,35 @@ def quantization_config(quantize: Quantization, products: torch.dtype) -> Any:
     if quantize == "int8":
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=products
+        load_in_4bit=True, bnb_4bit_quant_type=quantize, bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=products
     )
+
+
+def loading_options(config: Any, quantize: Quantization, products: torch.dtype) -> dict[str, Any]:
+    """For `from_pretrained`. It takes a quantised checkpoint's settings from `config`, so they are changed there."""
+    stored = _stored_settings(config, products)
+    if stored:
+        config.quantization_config = stored
+    if format_of(stored) in KEPT or quantize != "none":
+        import_bitsandbytes()
+    return {} if stored or quantize == "none" else {"quantization_config": quantization_config(quantize, products)}
+
+
+def _stored_settings(config: Any, products: torch.dtype) -> dict[str, Any]:
+    """A quantised checkpoint's own, made fit for training in this precision. Empty for plain weights."""
+    stated = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
+    if format_of(stated) in DEQUANTISED:
+        return {**stated, "dequantize": True}
+    return {**stated, "bnb_4bit_compute_dtype": products} if format_of(stated) in KEPT else {}
 
 
 def with_quantised_layers(skeleton: Any, quantize: Quantization, products: torch.dtype) -> None:
     """Give a model the layers that loading it quantised would. They have no weights."""
     import_bitsandbytes()
-    quantizer = AutoHfQuantizer.from_config(quantization_config(quantize, products), pre_quantized=False)
+    settings = _stored_settings(skeleton.config, products) or quantization_config(quantize, products)
+    quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=False)
     quantizer.preprocess_model(skeleton, device_map=None)
     quantizer.postprocess_model(skeleton)
     keep_trainable(skeleton)
@@ -42,6 +64,13 @@ def quantise_in_place(model: Any, quantize: Quantization, products: torch.dtype)
         if layer is not before[name]:
             layer.source_cls = type(before[name])
             layer.weight, layer.bias = quantised_for(layer, before[name].weight.detach()), before[name].bias
+
+
+def dequantised(model: Any, dtype: torch.dtype) -> Any:
+    for layer in model.modules():
+        if type(layer).__name__ == "Linear8bitLt" and layer.weight.SCB is not None:
+            layer.state.SCB = layer.weight.SCB  # The layer may still hold the scales of a weight that was replaced.
+    return model.dequantize(dtype=dtype)
 
 
 def is_4bit(weight: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Find a model's parts and count its parameters."""
 
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -22,6 +23,36 @@ def find_head(module: nn.Module) -> nn.Module | None:
     transformer = find_transformer(module)
     head: nn.Module | None = transformer.get_output_embeddings() if transformer is not None else None
     return head
+
+
+def find_towers(module: nn.Module) -> dict[str, nn.Module]:
+    """A multimodal checkpoint's image and audio encoders and their projectors, by name. Text never reaches them."""
+    transformer = find_transformer(module)
+    if transformer is None or transformer.config.get_text_config() is transformer.config:
+        return {}
+    for_text = {transformer.get_decoder(), transformer.get_output_embeddings(), embedder_of(transformer)}
+
+    def beside_text(parent: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+        for name, child in parent.named_children():
+            if for_text.isdisjoint(child.modules()):
+                yield path + name, child
+            elif child not in for_text:
+                yield from beside_text(child, f"{path}{name}.")
+
+    found = {} if transformer in for_text else dict(beside_text(transformer, ""))
+    return {name: tower for name, tower in found.items() if list(tower.parameters())}
+
+
+def tower_modules(module: nn.Module) -> set[nn.Module]:
+    return {inner for tower in find_towers(module).values() for inner in tower.modules()}
+
+
+def attends_both_ways(model: Any) -> bool:
+    """Whether a multimodal model reads its text as PaliGemma does a prefix. Each token could then see the next."""
+    kinds = {
+        layer.is_causal for block in find_blocks(model) for layer in block.modules() if hasattr(layer, "is_causal")
+    }
+    return kinds == {False} and bool(find_towers(model))
 
 
 def position_limit(transformer: Any) -> int | None:
@@ -64,7 +95,8 @@ def count_parameters(module: nn.Module) -> dict[str, int]:
 def dimensions_of(model: Any) -> dict[str, int]:
     """What other tools' FLOP formulas ask of a model."""
     blocks, (vocabulary, width) = find_blocks(model), model.get_input_embeddings().weight.shape
-    tables = {id(module.weight): module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    for_text = set(model.modules()) - tower_modules(model)
+    tables = {id(module.weight): module.weight for module in for_text if isinstance(module, nn.Embedding)}
     return {
         "layers": len(blocks),
         "width": width,
@@ -77,7 +109,7 @@ def dimensions_of(model: Any) -> dict[str, int]:
 def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The list of layers that holds most of the language model's weights."""
     transformer = find_transformer(model) or model
-    sees = set((embedder_of(transformer) or nn.Module()).modules())
+    sees = set((embedder_of(transformer) or nn.Module()).modules()) | tower_modules(transformer)
     lists = [module for module in transformer.modules() if isinstance(module, nn.ModuleList) and module not in sees]
     return list(max(lists, key=lambda layers: sum(map(logical_size, layers.parameters())), default=[]))
 

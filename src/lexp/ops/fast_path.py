@@ -148,6 +148,8 @@ def _packed_attention(forward: Forward, longest: int) -> str:
     # A faint leak would pass a trial in half precision, so these are ruled out by kind.
     if other_layers or getattr(transformer, "_is_stateful", False):
         raise UnsupportedError("it has recurrent or convolutional layers, which would mix examples")
+    if getattr(getattr(forward.model, "active_peft_config", None), "alora_invocation_tokens", None):
+        raise UnsupportedError("PEFT looks for aLoRA's invocation once in each row")
     if not transformer._can_set_attn_implementation():
         raise UnsupportedError("its attention does not use Transformers' attention interface")
     windowed = any(0 < (getattr(config, name, None) or 0) < longest for name in _WINDOW_SETTINGS)

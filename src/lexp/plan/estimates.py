@@ -15,6 +15,7 @@ def estimates(spec: Spec, config: Mapping[str, Any]) -> list[str]:
         "The step was traced uncompiled; compiled code usually keeps less.": spec.compile and not on_cpu,
         "int8 was traced through the CPU's products, with no outliers.": spec.quantization == "int8" and not on_cpu,
         "Paged state is counted on the device, which it can leave.": spec.optimizer.is_paged and not on_cpu,
+        "EVA's ranks were traced as equal.": spec.method.args.get("init_lora_weights") == "eva",
         "Every token was routed to the same experts.": bool(config.get("num_experts_per_tok")),
     }
     return [sentence for sentence, is_so in applies.items() if is_so]

@@ -6,13 +6,17 @@ from importlib.util import find_spec
 from lexp.spec.inputs import ModelFiles
 from lexp.spec.layouts import why_not_laid_out
 from lexp.spec.machine import Device
+from lexp.spec.prequantised import why_not_from_stored
 from lexp.spec.schema import Spec
 
 
 def why_unsupported(spec: Spec, model: ModelFiles, device: Device, only_planned: bool = False) -> str | None:
     """The reason that a resolved spec cannot train, or None if it can. A plan needs fewer packages."""
     return (
-        _why_not_on_any_layout(spec) or why_not_laid_out(spec, model, device) or _why_not_installed(spec, only_planned)
+        why_not_from_stored(spec, model)
+        or _why_not_on_any_layout(spec)
+        or why_not_laid_out(spec, model, device)
+        or _why_not_installed(spec, only_planned)
     )
 
 

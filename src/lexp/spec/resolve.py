@@ -2,8 +2,9 @@
 
 from lexp.spec.errors import InputError
 from lexp.spec.groups import LoraSpec, StrategySpec
-from lexp.spec.inputs import Adapter
+from lexp.spec.inputs import Adapter, ModelFiles
 from lexp.spec.machine import Device, choose_precision, describe_hardware
+from lexp.spec.prequantised import KEPT, stored_format
 from lexp.spec.schema import Spec
 
 _NOT_IN_A_TRIAL: dict[str, object] = {"scorer": "none"} | {
@@ -11,7 +12,7 @@ _NOT_IN_A_TRIAL: dict[str, object] = {"scorer": "none"} | {
 }
 
 
-def resolve(asked: Spec, device: Device, adapter: Adapter | None = None) -> Spec:
+def resolve(asked: Spec, device: Device, adapter: Adapter | None = None, model: ModelFiles | None = None) -> Spec:
     """Decide every `auto`, and reset what this cell ignores, so that equal cells have equal specs."""
     return asked.model_copy(
         update={
@@ -21,7 +22,7 @@ def resolve(asked: Spec, device: Device, adapter: Adapter | None = None) -> Spec
             "lora": _lora_of(adapter, asked.lora) if asked.method.uses_lora else LoraSpec(),
             "lr": asked.lr or asked.method.rates[asked.optimizer.family],
             "cuda_graphs": asked.cuda_graphs or not asked.compile,
-            "quantize": asked.quantization,
+            "quantize": _quantization_of(asked, model),
             "epochs": None if asked.steps else asked.epochs or 1.0,
             "global_batch": max(asked.global_batch, asked.batch * asked.replicas),
             "callbacks": {name: plugin for name, plugin in asked.callbacks.items() if plugin},
@@ -29,6 +30,12 @@ def resolve(asked: Spec, device: Device, adapter: Adapter | None = None) -> Spec
         }
         | (_NOT_IN_A_TRIAL if asked.trial else {})
     )
+
+
+def _quantization_of(asked: Spec, model: ModelFiles | None) -> str:
+    """A checkpoint that bitsandbytes quantised has no other form to load."""
+    stored = stored_format(asked.model, model) if model else None
+    return stored if stored in KEPT and asked.quantization == "none" else asked.quantization
 
 
 def _strategy_of(asked: Spec) -> StrategySpec:

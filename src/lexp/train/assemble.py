@@ -14,11 +14,19 @@ from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus
 from lexp.devices.precision import Placement
 from lexp.methods.base import Method
+from lexp.methods.coverage import coverage_notes
 from lexp.models.imports import saving
 from lexp.models.load import load_config, load_weights, random_model
 from lexp.models.quantize import with_quantised_layers
 from lexp.models.sight import give_sight
-from lexp.models.structure import count_parameters, dimensions_of, find_transformer, learned_prompt, position_limit
+from lexp.models.structure import (
+    count_parameters,
+    dimensions_of,
+    find_towers,
+    find_transformer,
+    learned_prompt,
+    position_limit,
+)
 from lexp.ops.arrange import Levers, arrange
 from lexp.ops.fast_path import FastPath
 from lexp.ops.forward import Forward
@@ -59,7 +67,10 @@ def build_method(spec: Spec) -> Method:
 
 def apply_method(method: Method, base: Any, job: Job, steps: int) -> Any:
     adapter, spec = job.inputs.adapter, job.spec.model_copy(update={"steps": steps, "epochs": None})
-    return method.prepare_from(base, adapter.folder, spec) if adapter else method.prepare(base, spec)
+    model = method.prepare_from(base, adapter.folder, spec) if adapter else method.prepare(base, spec)
+    for tower in find_towers(model).values():
+        tower.requires_grad_(False)
+    return model
 
 
 def assemble(
@@ -69,8 +80,12 @@ def assemble(
     note: Callable[[str], None],
     engine: Engine | None = None,
     stand_in: StandIn | None = None,
+    inspect: Callable[[Any], list[str]] = lambda _: [],
 ) -> Assembled:
-    """Base weights, adapters, the fast path, memory levers, an image embedder, and last the split over devices."""
+    """Base weights, adapters, the fast path, memory levers, an image embedder, and last the split over devices.
+
+    `inspect` gives notes on the adapted model, while the leading rank holds it whole.
+    """
     spec, placement = job.spec, Placement.of(job.spec)
     engine = engine or OneDevice(placement.device)
     levers, trains_base, steps = _levers(spec), spec.method.trains_base, Steps(corpus.train, spec)
@@ -92,7 +107,12 @@ def assemble(
         source = Source(whole)
         model = adapted(partial(_skeleton, job, placement))
     else:
-        model = adapted(partial(load, job, levers.loading(placement, trains_base), spec.quantization))
+        whole = model = adapted(partial(load, job, levers.loading(placement, trains_base), spec.quantization))
+    if not stand_in and (calibration := engine.from_leader(partial(method.calibrate, whole, corpus.train, spec))):
+        for copy in {model, whole} - {None}:
+            method.initialise(copy, calibration, spec)
+    for remark in coverage_notes(model, spec, job.inputs.model) + (inspect(whole) if job.seat.leads else []):
+        note(remark)
     longest = corpus.longest + learned_prompt(model).length
     if longest > (limit := position_limit(find_transformer(model)) or longest):
         raise UnsupportedError(

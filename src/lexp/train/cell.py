@@ -25,6 +25,7 @@ from lexp.results.pace import uneven_pace
 from lexp.results.units import show_bytes
 from lexp.spec import user_code
 from lexp.spec.job import Job
+from lexp.spec.prequantised import stored_format_notes
 from lexp.spec.schema import Spec
 from lexp.spec.secrets import secrets_in
 from lexp.train.assemble import assemble, build_method
@@ -39,6 +40,7 @@ from lexp.train.profile import Profile
 from lexp.train.resume import rewind
 from lexp.train.scoring import ValidationAccuracy, final_scores, loss_with_wrong_images, record_scores
 from lexp.train.status import CellStatus
+from lexp.train.stopping import untrained_stop_notes
 from lexp.train.trainer import build_trainer
 from lexp.train.trial import Trial
 from lexp.train.weights import save_weights
@@ -66,7 +68,7 @@ def _train(job: Job, status: CellStatus) -> None:
     corpus = load_corpus(spec, job.inputs, tokenizer)
     exam = Exam(spec, corpus, tokenizer()) if spec.generates else None
     status.draft.environment |= _conditions(job, corpus, exam)
-    for note in corpus.warnings() + caveats(spec):
+    for note in corpus.warnings() + stored_format_notes(spec, job.inputs.model) + caveats(spec):
         status.draft.note(note)
 
     status.enter("loading the model")
@@ -75,7 +77,8 @@ def _train(job: Job, status: CellStatus) -> None:
         on_excess = partial(_stop_over_limit, status, spec)
         limit_memory(Placement.of(spec).device, spec.memory_limit, memory.resident, on_excess)
     method = build_method(spec)
-    assembled = assemble(job, method, corpus, status.draft.note, engine)
+    inspect = partial(untrained_stop_notes, job, split=corpus.train, tokenizer=tokenizer)
+    assembled = assemble(job, method, corpus, status.draft.note, engine, inspect=inspect)
     module = LanguageModel(assembled, method, corpus, spec)
     status.draft.dimensions = assembled.dimensions
     status.measure(assembled.parameters)

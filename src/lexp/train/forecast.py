@@ -16,6 +16,7 @@ from lexp.plan.forecast import Forecast
 from lexp.plan.peaks import DEPTHS, at_depth, highest, peaks_at_depth
 from lexp.spec.errors import InputError, UnsupportedError, one_line
 from lexp.spec.job import Job
+from lexp.spec.prequantised import stored_format_notes
 from lexp.spec.schema import Spec
 from lexp.train.dry_run import DryRun, dry_run
 
@@ -39,8 +40,9 @@ def forecast(job: Job) -> Forecast:
     steps, config = Steps(corpus.train, spec), load_config(spec.model, job.inputs.model)
     twin = job.model_copy(update={"spec": layouts.traced_twin(spec)})
 
-    if _is_worth_cutting(spec, config) and (pair := _shallow_runs(twin, config, corpus, steps)):
-        run, depth = pair[1], config.num_hidden_layers
+    text = config.get_text_config()
+    if _is_worth_cutting(spec, text) and (pair := _shallow_runs(twin, text, corpus, steps)):
+        run, depth = pair[1], text.num_hidden_layers
         counts = _counts_at(depth, pair)
         peaks_of = partial(peaks_at_depth, shallow=pair[0].peaks, deeper=pair[1].peaks)
         peaks = layouts.of_worst_stage(spec, peaks_of, depth, counts) if spec.pp > 1 else peaks_of(depth)
@@ -54,8 +56,8 @@ def forecast(job: Job) -> Forecast:
 
     return Forecast(
         parts=highest(peaks),
-        estimates=estimates(spec, config.to_dict()),
-        notes=run.notes,
+        estimates=estimates(spec, text.to_dict()),
+        notes=stored_format_notes(spec, job.inputs.model) + run.notes,
         steps=steps.total,
         tokens=int(steps.uses() @ corpus.train.column("length")),
         worst_lengths=run.worst_lengths,

@@ -12,7 +12,7 @@ from lexp.devices.peak import peak_tflops
 from lexp.devices.precision import Placement
 from lexp.evaluation.exam import Exam
 from lexp.models.load import describe, load_config, random_model
-from lexp.models.structure import count_parameters, position_limit
+from lexp.models.structure import attends_both_ways, count_parameters, position_limit
 from lexp.models.tokenizer import load_tokenizer
 from lexp.spec import user_code
 from lexp.spec.errors import InputError
@@ -82,6 +82,8 @@ def _try_method(job: Job, model: Any, corpus: Corpus, steps: int) -> dict[str, i
 
 
 def _check_fit(spec: Spec, model: Any, corpus: Corpus, has_text: bool) -> None:
+    if attends_both_ways(model):
+        raise InputError(f"{describe(spec.model)} attends to later tokens too, so it cannot train as a causal model.")
     if (positions := position_limit(model)) and positions < corpus.longest:
         raise InputError(
             f"{describe(spec.model)} has {positions} positions, and an example has {corpus.longest} tokens. "

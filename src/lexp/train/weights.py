@@ -15,6 +15,7 @@ from lexp.results import atomic
 from lexp.results.folder import CellFolder
 from lexp.spec.job import Job
 from lexp.train.status import CellStatus
+from lexp.train.stopping import save_generation_config
 from lexp.vision.embedder import take_embedder
 from lexp.vision.saved import SavedVision
 
@@ -36,6 +37,7 @@ def save_weights(
             if corpus.train.store.facts.has_chat:
                 give_plain_template(tokenizer())
             tokenizer().save_pretrained(scratch)
+            save_generation_config(job, model, corpus.train, tokenizer(), scratch)
     if not spec.method.trains_base and corpus.encoder is None:
         save_examples(folder.held_out_tokens, [corpus.held_out[n] for n in range(len(corpus.held_out))])
 

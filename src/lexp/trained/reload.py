@@ -5,15 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from lexp.data.micro_batch import MicroBatch
 from lexp.data.store import load_examples
 from lexp.devices.backend import BACKENDS, backend_of
 from lexp.devices.precision import DTYPES, Placement
 from lexp.evaluation.losses import losses_on
-from lexp.methods.saved import merged
+from lexp.methods.initialisation import check_saved_init, init_of
+from lexp.methods.saved import merged, with_adapter
 from lexp.models.load import load_config, load_weights
+from lexp.models.quantize import dequantised
 from lexp.ops.forward import Forward
 from lexp.results.folder import CellFolder
 from lexp.spec.groups import ModelSpec, Quantization
@@ -35,12 +39,20 @@ def merge_cell(cell: CellFolder, spec: Spec, base: ModelFiles, *, dequantize: bo
     """With `dequantize`, the base is quantised as in training and then expanded again."""
     quantize = spec.quantization if dequantize else "none"
     model, placement = _base(cell, spec, base, quantize)
-    if quantize != "none":
-        model = model.dequantize(dtype=placement.products)
-    return Loaded(merged(model, cell.weights), placement)
+    changes = {}
+    if getattr(model, "is_quantized", False):
+        # OLoRA trained on what it left of the base, quantised again.
+        if init_of(PeftConfig.from_pretrained(cell.weights)) == "olora":
+            model, changes = with_adapter(model, cell.weights).unload(), {"init_lora_weights": True}
+        model = dequantised(model, placement.products)
+    model = merged(model, cell.weights, **changes)
+    if (cell.weights / GENERATION_CONFIG_NAME).exists():
+        model.generation_config = GenerationConfig.from_pretrained(cell.weights)
+    return Loaded(model, placement)
 
 
 def with_its_adapter(cell: CellFolder, spec: Spec, base: ModelFiles) -> Loaded:
+    check_saved_init(PeftConfig.from_pretrained(cell.weights), cell.weights)
     model, placement = _base(cell, spec, base, spec.quantization)
     return Loaded(PeftModel.from_pretrained(model, cell.weights), placement)
 

@@ -1,0 +1,63 @@
+"""Say which parts of a model were not trained, adapted or quantised as their names suggest."""
+
+from typing import Any
+
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+
+from lexp.methods.initialisation import is_fast_svd
+from lexp.models.special_layers import bypassed_layers, fused_experts, routers
+from lexp.models.structure import count_parameters, find_towers
+from lexp.spec.inputs import ModelFiles
+from lexp.spec.schema import Spec
+
+
+def coverage_notes(model: Any, spec: Spec, files: ModelFiles) -> list[str]:
+    """For a model that a method has prepared."""
+    adapted = {layer.get_base_layer() for layer in model.modules() if isinstance(layer, BaseTunerLayer)}
+    notes = _about_experts(model, adapted, spec) + _about_mamba(model, adapted)
+    if towers := find_towers(model):
+        names = ", ".join(name.rpartition(".")[2] for name in towers)
+        notes.append(f"Only the language model is trained. These are kept, frozen and unused: {names}.")
+    elif "vision_config" in files.config:
+        notes.append(
+            "Only the language model is loaded, as AutoModelForCausalLM does, so what is saved takes no images."
+        )
+    if is_fast_svd(getattr(model, "active_peft_config", None)):
+        notes.append("Fast-SVD PiSSA is saved as a plain LoRA of twice the rank, which loads on the unchanged base.")
+    return notes
+
+
+def _about_experts(model: Any, adapted: set[nn.Module], spec: Spec) -> list[str]:
+    if not (experts := fused_experts(model)):
+        return []
+    notes = []
+    if adapted:
+        owners = [model.get_submodule(name.rpartition(".")[0]) for name in experts]
+        parts = {"the routed experts": owners, "the routers": routers(model)}
+        for words, has_none in (("Adapters are on", False), ("No adapter is on", True)):
+            if names := [name for name, layers in parts.items() if layers and adapted.isdisjoint(layers) == has_none]:
+                notes.append(f"{words} {(' or ' if has_none else ' and ').join(names)}.")
+        if adapted.isdisjoint(owners):
+            notes.append("Plain LoRA on all-linear, with no lora.dropout, adapts the experts.")
+    if spec.quantization != "none":
+        counts = count_parameters(model)
+        share = sum(weight.numel() for weight in experts.values()) / (
+            counts["total_params"] - counts["trainable_params"]
+        )
+        notes.append(
+            f"The routed experts, {share:.0%} of the weights, stay in {spec.precision.dtype}: "
+            f"bitsandbytes puts only linear layers in {spec.quantization}."
+        )
+    return [" ".join(notes)] if notes else []
+
+
+def _about_mamba(model: Any, adapted: set[nn.Module]) -> list[str]:
+    layers = {path: model.get_submodule(path) for path in bypassed_layers(model)}
+    if not (adapted and layers):
+        return []
+    reached = {path for path, layer in layers.items() if isinstance(layer, BaseTunerLayer)}
+    names = ", ".join(sorted({path.rpartition(".")[2] for path in reached or layers}))
+    if reached:
+        return [f"Mamba's kernels can skip the adapters on {names}, which then learn nothing."]
+    return [f"The Mamba layers have no adapter on {names}, since their kernels would skip it."]

@@ -1,0 +1,89 @@
+"""EVA: start each A from the principal components of its layer's inputs, and share out the ranks by their variance."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+from peft import get_eva_state_dict, initialize_lora_eva_weights
+from peft.tuners.tuners_utils import cast_adapter_dtype
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from lexp.data.corpus import Split
+from lexp.devices.precision import Placement
+from lexp.spec.errors import UnsupportedError
+
+_TOKENS_IN_A_BATCH = 512
+_MOST_BATCHES = 256
+_MOST_PASSES = 2000
+
+
+def principal_components(adapted: Any, examples: Split, placement: Placement, seed: int) -> dict[str, Tensor]:
+    """Each layer's initial A, on the host. The examples depend on `seed` alone."""
+    if examples.images:
+        raise UnsupportedError("EVA is calibrated on text alone. Use another init_lora_weights with images.")
+    config, passes = adapted.active_peft_config, count()
+    # No logits are needed, unless the head has an adapter.
+    body = adapted if hasattr(adapted.get_output_embeddings(), "base_layer") else adapted.get_decoder()
+
+    def run(_: Any, batch: dict[str, Tensor]) -> None:
+        if next(passes) > _MOST_PASSES:  # PEFT would go on for ever.
+            raise UnsupportedError(
+                f"EVA's components had not settled after {_MOST_PASSES:,} batches. "
+                "Lower lora.rank or method.args.eva_config.tau."
+            )
+        with placement.autocast():
+            body(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False)
+
+    most_components = round(config.eva_config.rho * max([config.r, *config.rank_pattern.values()]))
+    batches = _batches(examples, max(_TOKENS_IN_A_BATCH, most_components), seed)
+    try:
+        found = get_eva_state_dict(
+            adapted,
+            list(islice(batches, _MOST_BATCHES)),
+            forward_fn=run,
+            prepare_model_inputs_fn=_counted,
+            prepare_layer_inputs_fn=_counted_rows,
+            gather_distributed_inputs=False,
+            show_progress_bar=False,
+        )
+    except (ValueError, IndexError) as error:
+        raise UnsupportedError(
+            f"EVA cannot find {most_components} components in these layers' inputs. Lower lora.rank. ({error})"
+        ) from error
+    return {name: components.cpu() for name, components in found.items()}
+
+
+def start_from(adapted: Any, components: dict[str, Tensor]) -> None:
+    """Layers whose rank changes are made anew, in the base's type."""
+    initialize_lora_eva_weights(adapted, eva_state_dict=dict(components))
+    cast_adapter_dtype(adapted, adapted.active_adapter)
+
+
+def _batches(examples: Split, tokens: int, seed: int) -> Iterator[dict[str, Tensor]]:
+    """Without end. Each has at least so many trained tokens, since PEFT skips one with too few."""
+    order, chosen = np.random.RandomState(seed).permutation(len(examples)), []
+    for position in count():
+        chosen.append(examples[order[position % len(order)]])
+        if sum(int(trained.sum()) for _, trained in chosen) >= tokens:
+            yield {
+                "input_ids": _padded([ids for ids, _ in chosen]),
+                "attention_mask": _padded([np.ones(len(ids)) for ids, _ in chosen]),
+                "trained": _padded([trained for _, trained in chosen]),
+            }
+            chosen = []
+
+
+def _padded(rows: Sequence[Any]) -> Tensor:
+    return pad_sequence([torch.from_numpy(row.astype(np.int64)) for row in rows], batch_first=True)
+
+
+def _counted(batch: dict[str, Tensor], config: Any) -> Tensor:
+    return batch["trained" if config.eva_config.use_label_mask else "attention_mask"].flatten().bool()
+
+
+def _counted_rows(inputs: tuple[Tensor, ...], counted: Tensor, _: str) -> Tensor:
+    """Some layers, such as shared experts, get their tokens flattened already."""
+    return inputs[0].flatten(0, -2)[counted]

@@ -1,0 +1,82 @@
+"""LoRA initialisations that read or change the base: which can run, and how they are saved."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, get_peft_model_state_dict
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import load_file, save_file
+
+from lexp.spec.errors import InputError, UnsupportedError
+from lexp.spec.schema import Spec
+
+_KEY = "method.args.init_lora_weights"
+_NEED_A_PASS_OVER_DATA = ("corda", "astra", "lora_ga")
+_CHANGE_THE_BASE = ("pissa", "olora", "loftq")
+_NEED_PLAIN_WEIGHTS = ("pissa", "loftq", "mica", "orthogonal")
+
+
+def init_of(config: Any) -> str:
+    return str(getattr(config, "init_lora_weights", True)).lower()
+
+
+def is_fast_svd(config: Any) -> bool:
+    """PiSSA by a randomised SVD. What it leaves of the base cannot be computed again from the adapter's config."""
+    return init_of(config).startswith("pissa_niter")
+
+
+def check_init(config: Any, spec: Spec) -> None:
+    init = init_of(config)
+    if config.peft_type.value == "ADALORA" and init not in ("true", "false"):
+        raise UnsupportedError(f"AdaLoRA has its own initialisation, and would ignore {_KEY}={init}. Leave it out.")
+    if init in _NEED_A_PASS_OVER_DATA:
+        raise UnsupportedError(f"{_KEY}={init} needs a pass over the data that lexp does not make. Use pissa or eva.")
+    if init.startswith(_NEED_PLAIN_WEIGHTS) and spec.quantization != "none":
+        raise UnsupportedError(
+            f"{_KEY}={init} cannot read a base in {spec.quantization}. Use olora, eva or an unquantised base."
+        )
+
+
+def check_tied_head(adapted: Any) -> None:
+    init, head = init_of(adapted.active_peft_config), adapted.get_output_embeddings()
+    is_tied = hasattr(head, "lora_A") and head.weight is adapted.get_input_embeddings().weight
+    if is_tied and init.startswith(_CHANGE_THE_BASE):
+        raise UnsupportedError(f"{_KEY}={init} would change the embeddings with the tied head. Do not adapt the head.")
+
+
+def check_saved_init(config: Any, folder: Path) -> None:
+    if is_fast_svd(config) or init_of(config) in _NEED_A_PASS_OVER_DATA:
+        raise InputError(
+            f"The adapter in {folder} was trained on a base that init_lora_weights={init_of(config)} had changed, "
+            "and that base cannot be rebuilt. Train it again with rerun=true, or convert it to a plain LoRA."
+        )
+
+
+def keep_initial_factors(adapted: Any) -> None:
+    """For `convert_to_plain_lora`. They wait on the host."""
+    state = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    adapted.initial_factors = {
+        name: weight.to("cpu", copy=True)
+        for name, weight in state.items()
+        if name.endswith(("lora_A.weight", "lora_B.weight")) and not weight.is_meta
+    }
+
+
+def convert_to_plain_lora(adapted: Any, folder: Path) -> None:
+    """Rewrite the saved adapter for the unchanged base, at twice the rank: BA - B₀A₀ = [B, -B₀][A; A₀].
+
+    PEFT's own conversion drops every other trained weight, such as DoRA's magnitudes.
+    """
+    file, config = folder / SAFETENSORS_WEIGHTS_NAME, PeftConfig.from_pretrained(folder)
+    weights = {name: weight.clone() for name, weight in load_file(file).items()}
+    for name, initial in adapted.initial_factors.items():
+        is_a = name.endswith("lora_A.weight")
+        weights[name] = torch.cat([weights[name], initial if is_a else -initial], dim=0 if is_a else 1)
+    save_file(weights, file, metadata={"format": "pt"})
+
+    same_scale = 2**0.5 if config.use_rslora else 2
+    config.init_lora_weights, config.r, config.lora_alpha = True, 2 * config.r, same_scale * config.lora_alpha
+    config.rank_pattern = {name: 2 * rank for name, rank in config.rank_pattern.items()}
+    config.alpha_pattern = {name: same_scale * alpha for name, alpha in config.alpha_pattern.items()}
+    config.save_pretrained(folder)
