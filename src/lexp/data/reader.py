@@ -10,7 +10,7 @@ from lexp.data.columns import Form, cell, is_header, recognise
 from lexp.data.examples import Chat, Example, Pair, Pictured, Text, Turn, as_text
 from lexp.data.formats.passages import Passage
 from lexp.data.formats.read import read_rows
-from lexp.data.formats.row import MOST_COLUMNS, TOO_WIDE, Reading, RowError
+from lexp.data.formats.row import MOST_COLUMNS, TOO_WIDE, Reading, RowError, Tally
 from lexp.data.image_column import image_in
 from lexp.data.messages import as_list, read_turns, said
 from lexp.data.unused_columns import UnusedColumns, other_uses
@@ -32,7 +32,7 @@ def start_reading(path: Path, spec: Spec, is_only_file: bool = True) -> Reading:
 
 def read_examples(reading: Reading, data: DataSpec) -> Iterator[tuple[int, Example | Pictured]]:
     """Each with its line or row in the file."""
-    columns, number = None, 0
+    columns, number, no_prompt = None, 0, Tally()
     for number, value in read_rows(reading):
         try:
             if isinstance(value, Passage):
@@ -45,15 +45,17 @@ def read_examples(reading: Reading, data: DataSpec) -> Iterator[tuple[int, Examp
                 columns = _columns_of(number, row, data, reading)
             columns.check(number, row)
             form = columns.form
-            yield (
-                number,
-                _pictured(row, form, data, reading.path) if reading.takes_images else _example(row, form, data),
-            )
+            read = _pictured(row, form, data, reading.path) if reading.takes_images else _example(row, form, data)
+            if isinstance(read, Pair) and not read.prompt:
+                no_prompt.add(number)
+            yield number, read
         except RowError as cause:
             raise reading.error(number, cause) from None
     if columns:
         reading.form = columns.describe()
         reading.notes += columns.notes(reading.unit)
+    if no_prompt.count:  # As a spreadsheet's merged cells leave them.
+        reading.notes.append(f"has rows with an empty prompt ({no_prompt.describe(reading.unit)}), which are kept")
     if not number and reading.is_only_file:
         raise InputError(f"{reading.path} holds no rows.")
     if not number:

@@ -48,7 +48,7 @@ class UnusedColumns:
             if verdict in ("false", "0"):
                 self._false_in = self._false_in or name
                 self._false.add(number)
-        if self._images is None and "image" not in self.form.columns:
+        if (self._is_first or self._maybe_images) and self._images is None and "image" not in self.form.columns:
             # Any column may show its images in the first row. After that, only those named for it are looked at.
             names = self._unused() if self._is_first else self._maybe_images
             self._images = next((name for name in names if looks_like_image(row.get(name))), None)
@@ -60,8 +60,8 @@ class UnusedColumns:
     def notes(self, unit: str) -> list[str]:
         found, unused = [], self._unused()
         if late := [name for name in unused if self._names[name]]:
-            found.append(f"has columns that first appear on {unit} {self._names[late[0]]} or later, and are unused: ")
-            found[-1] += listed(late)
+            first = f"{unit} {self._names[late[0]]}"
+            found.append(f"has columns that first appear on {first} or later, and are unused: {listed(late)}")
         if self._images is not None:
             found.append(f"has images, which are left out; to train on them, {_image_advice(self._images)}")
         if self._false.count:
@@ -99,7 +99,8 @@ class UnusedColumns:
     def _setting(self) -> str:
         """The setting that names the column which is trained."""
         part = next(part for part in ("completion", "messages", "text") if part in self.form.columns)
-        return f"data.{part}={self.form.columns[part]}"
+        caveat = " (which gives plain pairs, with any 'input' left to data.template)" * (self.form.kind == "alpaca")
+        return f"data.{part}={self.form.columns[part]}{caveat}"
 
 
 def other_uses(row: Mapping[str, Any], takes_images: bool) -> list[str]:

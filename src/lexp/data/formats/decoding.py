@@ -57,11 +57,12 @@ def find_encoding(reading: Reading, remedy: str = "save the whole file as UTF-8"
             while block := text.read(_BLOCK):
                 if ("\x00" in block or "\udcff" in block) and (found := _NOT_TEXT.search(block)):
                     line += block.count("\n", 0, found.start())
-                    raise UnicodeError
+                    raise UnicodeError(found[0])
                 example = example or _example(block, line)
                 line += block.count("\n")
-    except UnicodeError:
-        raise reading.error(line, f"this is not {name.upper()} text. Repair the line, or {remedy}") from None
+    except UnicodeError as error:
+        cause = f"this is not {name.upper()} text" + (": it holds a NUL" if error.args == ("\x00",) else "")
+        raise reading.error(line, f"{cause}. Repair the line, or {remedy}") from None
     # data.encoding applies to every file, and the test set may well be UTF-8.
     if example and not name.startswith("utf") and (not reading.encoding or detect_encoding(reading.path)[:3] == "utf"):
         reading.notes.append(f"was read as {name}, which gives {example}; if that is garbled, set data.encoding")

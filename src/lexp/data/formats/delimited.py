@@ -124,13 +124,13 @@ def _is_padded(text: IO[str], layout: Layout, reading: Reading) -> bool:
     lines = islice(_lines(text), layout.header.number - 1, _SAMPLE)
     if f"{layout.delimiter} " not in next(lines, ""):
         return False
-    # A space just inside a quote is the cell's own.
-    has_own_space = any(f'{layout.delimiter}" ' in line for line in lines)
+    # A quoted cell may do without. A space just inside a quote is the cell's own.
+    after_quote = {start for line in lines for start in re.findall(f'(?s){re.escape(layout.delimiter)}"(.)', line)}
     starts: set[str] = set()
     with suppress(InputError):
         for line, cells in islice(_records(text, layout, reading), _SAMPLE):
             starts |= {cell[:2] for cell in cells[1:] if cell and line > layout.header.number}
-    return ' "' in starts or (not has_own_space and all(start[0] == " " for start in starts))
+    return ' "' in starts or (" " not in after_quote and all(start[0] in {" ", *after_quote} for start in starts))
 
 
 def _lines(text: IO[str]) -> Iterator[str]:
