@@ -121,11 +121,8 @@ def test_a_folder_is_read_in_order_and_its_other_splits_are_not_trained_on(tmp_p
     (tmp_path / "notes.txt").write_text("To do")
     corpus = corpus_of(tmp_path)
     assert (numbers(corpus.train), numbers(corpus.held_out)) == ([2, 10], [20])
-    assert corpus.warnings() == [
-        "Left out as not data: notes.txt.",
-        "Left out of training, as a test set: test.jsonl.",
-        "Left out of training, as the held-out set: a.jsonl.",
-    ]
+    assert corpus.warnings() == ["Left out as not data: notes.txt.", "Left out of training, as a test set: test.jsonl."]
+    assert corpus.summary().endswith("Training files: train-2.jsonl, train-10.jsonl. Held-out files: valid/a.jsonl")
     globbed = corpus_of(tmp_path / "t*.jsonl", eval_path=str(tmp_path / "test.jsonl"))
     assert (numbers(globbed.train), numbers(globbed.held_out)) == ([2, 10], [30])
 

@@ -64,7 +64,7 @@ def test_names_decide_the_split_in_a_folder_a_glob_and_an_archive(tmp_path, trai
     for path in (folder, folder / "**" / "*.jsonl", zipped(folder, tmp_path / "test.zip")):
         files = found(path)
         assert (names(files.train), names(files.held_out)) == (sorted(train.split()), held_out.split())
-        notes = dict(note.split(": ") for note in files.notes)
+        notes = dict(note.split(": ") for note in files.listing + files.notes)
         for heading, expected in {"Training files": train, "Held-out files": held_out}.items():
             assert all(name.rpartition("/")[2] in notes[heading] for name in expected.split())
         assert test.rpartition("/")[2] in notes.get("Left out of training, as a test set", "")
@@ -72,13 +72,13 @@ def test_names_decide_the_split_in_a_folder_a_glob_and_an_archive(tmp_path, trai
 
 def test_every_file_is_accounted_for(tmp_path):
     write(tmp_path, "d/a.jsonl d/unit_test_tips.jsonl d/val.jsonl d/quiz.jsonl d/notes.txt own/1.jsonl own/2.jsonl")
-    assert found(tmp_path / "d", eval_path=tmp_path / "own", test_path=tmp_path / "d/quiz.jsonl").notes == [
+    files = found(tmp_path / "d", eval_path=tmp_path / "own", test_path=tmp_path / "d/quiz.jsonl")
+    assert files.listing == ["Training files: a.jsonl, unit_test_tips.jsonl", "Held-out files: 1.jsonl, 2.jsonl"]
+    assert files.notes == [
         "Left out as not data: notes.txt.",
-        "Training files: a.jsonl, unit_test_tips.jsonl.",
         "Left out of training, as used for scoring: quiz.jsonl.",
         "Left out of training, as another split: val.jsonl.",
         "Trained on, though the name may mean another split: unit_test_tips.jsonl.",
-        "Held-out files: 1.jsonl, 2.jsonl.",
     ]
 
 
@@ -95,7 +95,7 @@ def test_one_archive_can_give_every_split(tmp_path):
     assert list(map(names, (files.train, files.held_out, files.test))) == [
         [f"set/{split}.jsonl"] for split in ("train", "dev", "test")
     ]
-    assert "Test files: d.zip/set/test.jsonl." in files.notes
+    assert "Test files: d.zip/set/test.jsonl" in files.listing
 
 
 def test_archives_in_a_folder_count_only_if_it_has_no_other_data(tmp_path):
@@ -124,7 +124,7 @@ def test_linked_folders_are_read_once_and_loops_end(tmp_path):
     for link, target in links.items():
         (tmp_path / link).symlink_to(tmp_path / target)
     for path in (tmp_path / "d", tmp_path / "d/**/*.jsonl"):
-        assert found(path).notes == ["Training files: more/b.jsonl, more/deep/c.jsonl, v2/a.jsonl."]
+        assert found(path).listing == ["Training files: more/b.jsonl, more/deep/c.jsonl, v2/a.jsonl"]
     (tmp_path / "d/gone.jsonl").symlink_to(tmp_path / "nowhere")
     assert "Left out as not data: gone.jsonl." in found(tmp_path / "d").notes
 

@@ -44,7 +44,16 @@ def test_each_caption_follows_its_own_image_and_only_text_is_trained(tmp_path):
                 assert trained_runs(split[n], byte_tokenizer()) == ["noise" + " x" * (row % 4) + "<|eos|>"]
                 resized = np.asarray(noise(row).resize((16, 16), resample=2)).transpose(2, 0, 1)
                 assert np.array_equal(split.pixels([n])[0], resized)
-        assert corpus.warnings() == ["Training files: metadata.jsonl."]
+        assert corpus.warnings() == []
+
+
+def test_an_image_that_is_edited_once_it_was_hashed_is_not_cached_under_that_hash(tmp_path):
+    folder = write_folder(tmp_path)
+    noise(98).save(image := next(folder.rglob("*.png")))
+    found = inputs_of(folder)
+    noise(99).save(image)
+    with pytest.raises(InputError, match="names have changed since the command started"):
+        load_corpus(*found, byte_tokenizer)
 
 
 def test_a_spreadsheet_and_a_table_with_an_image_column_give_the_same(tmp_path):

@@ -16,7 +16,7 @@ from lexp.data.store import Tokens, TokenStore
 from lexp.data.tokenise import tokenised
 from lexp.spec.errors import InputError
 from lexp.spec.groups import DataSpec, VisionSpec
-from lexp.spec.inputs import DataFile, Inputs
+from lexp.spec.inputs import DataFile, DataFiles, Inputs
 from lexp.spec.schema import Spec
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ class Corpus:
     test: Split | None
     unrelated: Split | None
     seq_len: int
-    source_notes: list[str]
+    files: DataFiles
     encoder: "Encoder | None" = None
 
     @property
@@ -126,13 +126,14 @@ class Corpus:
 
     def summary(self) -> str:
         forms = dict.fromkeys(file.form for file in self.train.store.facts.files if file.form)
-        return (
+        sizes = (
             f"{len(self.train):,} training examples ({int(self.train.column('length').sum()):,} tokens), "
             f"{len(self.held_out):,} held out; {'; '.join(list(forms)[:_PLACES_NAMED])}"
         ) + (f"; an image is {self.encoder.tokens:,} tokens" if self.encoder else "")
+        return ". ".join([sizes, *self.files.listing])
 
     def warnings(self, named: int = _PLACES_NAMED) -> list[str]:
-        found = list(self.source_notes)
+        found = list(self.files.notes)
         for split in self.splits:
             about_files: dict[str, list[str]] = {}
             for file, facts in zip(split.files, split.store.facts.files, strict=True):
@@ -193,7 +194,7 @@ def load_corpus(spec: Spec, inputs: Inputs, load_tokenizer: Callable[[], Any]) -
     # The training data's columns and template say nothing about this text.
     plainly = spec.model_copy(update={"data": DataSpec(path="", train_on_prompt=True), "vision": VisionSpec()})
     unrelated = of_own_files("unrelated", inputs.unrelated, data.forgetting_size, plainly) if inputs.unrelated else None
-    corpus = Corpus(train, held_out, test, unrelated, spec.seq_len, inputs.notes, encoder)
+    corpus = Corpus(train, held_out, test, unrelated, spec.seq_len, inputs, encoder)
     for split in corpus.splits:
         if not len(split):
             reasons = " ".join(split.losses(spec.seq_len, _PLACES_NAMED))

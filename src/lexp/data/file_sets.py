@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
@@ -15,11 +16,19 @@ from lexp.spec.errors import InputError, suggestion
 _FILES_NAMED = 10
 
 
+@dataclass
+class FileReport:
+    used: list[str] = field(default_factory=list)
+    """Each split's files."""
+    notes: list[str] = field(default_factory=list)
+    """What was left out, or is in doubt."""
+
+
 class FileSet:
     """The data files of one setting: a file, a folder, a zip archive or a glob."""
 
-    def __init__(self, key: str, where: str, notes: list[str]) -> None:
-        self._setting, self._notes = f"{key}={where}", notes
+    def __init__(self, key: str, where: str, report: FileReport) -> None:
+        self._setting, self._report = f"{key}={where}", report
         self._names: dict[Path, str] = {}
         path = Path(where).expanduser()
         self._is_one_file = path.is_file() and not is_archive(path)
@@ -98,10 +107,14 @@ class FileSet:
         self._names |= {file: file.relative_to(root).as_posix() for file in files}
 
     def _used(self, heading: str, files: list[Path]) -> None:
-        if not self._is_one_file:
-            self._note(heading, files)
+        if files and not self._is_one_file:
+            self._report.used.append(f"{heading}: {self._listed(files)}")
 
     def _note(self, heading: str, files: list[Path]) -> None:
+        if files:
+            self._report.notes.append(f"{heading}: {self._listed(files)}.")
+
+    def _listed(self, files: list[Path]) -> str:
         names = ", ".join(self._names[file] for file in files[:_FILES_NAMED])
         more = f" and {len(files) - _FILES_NAMED:,} more" if len(files) > _FILES_NAMED else ""
-        self._notes += [f"{heading}: {names}{more}."] if files else []
+        return names + more

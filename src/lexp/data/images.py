@@ -17,8 +17,9 @@ from lexp.data.examples import Pictured
 from lexp.data.formats.row import Reading
 from lexp.data.reader import read_examples, start_reading
 from lexp.results.cache import cached
-from lexp.spec.digest import file_digest
-from lexp.spec.inputs import DataFile
+from lexp.spec.digest import file_digest, files_digest
+from lexp.spec.errors import InputError
+from lexp.spec.inputs import DataFile, check_unchanged
 from lexp.spec.schema import Spec
 from lexp.vision.decode import ImageError, open_image
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from lexp.vision.encoder import Encoder
 
 # Raise this whenever the same file would give other pixels.
-_DECODING_VERSION = 1
+_DECODING_VERSION = 2
 _ROWS_AT_ONCE, _MOST_THREADS = 128, 16
 _ROW = np.dtype([("slot", "<u4"), ("content", "<u8")])
 
@@ -37,8 +38,8 @@ class ImageStore:
     """The image of each row of some files. One that several rows share is kept once."""
 
     def __init__(self, files: Sequence[DataFile], spec: Spec, encoder: "Encoder") -> None:
-        key = [_DECODING_VERSION, encoder.preparation, spec.data.image, [file.digest for file in files]]
-        key += [[spec.data.encoding, spec.data.columns]] if spec.data.encoding or spec.data.columns else []
+        settings = spec.data.model_dump(include={"image", "encoding", "columns"})
+        key = [_DECODING_VERSION, encoder.preparation, settings, [file.digest for file in files]]
         folder = cached("pixels", key, partial(_write, files, spec, encoder))
         self.tokens = encoder.tokens
         self._file, self._shape = folder / "pixels.bin", encoder.intake.shape
@@ -68,6 +69,16 @@ def _write(files: Sequence[DataFile], spec: Spec, encoder: "Encoder", folder: Pa
                 rows.append((slots[content], content))
             out.writelines(pool.map(partial(_decoded, encoder), new))
     np.array(rows, dtype=_ROW).tofile(folder / "rows.bin")
+    for file in files:
+        check_unchanged(file.pins)
+        if file.images and files_digest(named_images(file, spec)) != file.images:
+            raise InputError(f"The images that {file.path} names have changed since the command started. Run it again.")
+
+
+def named_images(file: DataFile, spec: Spec) -> list[Path]:
+    """Those that lie in files of their own."""
+    examples = read_examples(start_reading(file.path, spec, is_only_file=False), spec.data)
+    return [each.image for _, each in examples if isinstance(each, Pictured) and isinstance(each.image, Path)]
 
 
 def _images(files: Sequence[DataFile], spec: Spec) -> Iterator[_Placed]:

@@ -8,13 +8,13 @@ from itertools import islice
 from pathlib import Path
 
 from lexp.data import arithmetic, shapes, synthetic
-from lexp.data.examples import Pictured
-from lexp.data.file_sets import FileSet
+from lexp.data.file_sets import FileReport, FileSet
 from lexp.data.folders import DATA_SUFFIXES
 from lexp.data.formats.decoding import check_encoding_name
 from lexp.data.formats.read import format_suffix, interpretation
 from lexp.data.formats.token_file import is_token_file
 from lexp.data.hub import fetch_split
+from lexp.data.images import named_images
 from lexp.data.reader import read_examples, start_reading
 from lexp.data.shards import are_tokens
 from lexp.results.cache import cached
@@ -51,10 +51,10 @@ def data_of(spec: Spec) -> DataFiles:
 
 
 def _with_its_images(file: DataFile, spec: Spec) -> DataFile:
-    examples = read_examples(start_reading(file.path, spec, is_only_file=False), spec.data)
-    named = [each.image for _, each in examples if isinstance(each, Pictured) and isinstance(each.image, Path)]
+    named = named_images(file, spec)
     with _reading():
-        return file.model_copy(update={"digest": digest([file.digest, files_digest(named)])})
+        images = files_digest(named)
+    return file.model_copy(update={"digest": digest([file.digest, images]), "images": images})
 
 
 def find_data(data: DataSpec, with_test: bool = True) -> DataFiles:
@@ -62,18 +62,19 @@ def find_data(data: DataSpec, with_test: bool = True) -> DataFiles:
         return _synthetic(data)
     if data.encoding:
         check_encoding_name(data.encoding)
-    notes: list[str] = []
+    report = FileReport()
     with _reading():
-        found = _files_by_split(data, with_test, notes)
+        found = _files_by_split(data, with_test, report)
         # The unrelated text is read with none of the training data's settings.
         pinned = {
             name: [_pinned(file, None if name == "unrelated" else data.encoding) for file in files]
             for name, files in found.items()
         }
-    return DataFiles(notes=notes, has_text=not all(are_tokens(files) for files in pinned.values() if files), **pinned)
+    has_text = not all(are_tokens(files) for files in pinned.values() if files)
+    return DataFiles(listing=report.used, notes=report.notes, has_text=has_text, **pinned)
 
 
-def _files_by_split(data: DataSpec, with_test: bool, notes: list[str]) -> dict[str, list[Path]]:
+def _files_by_split(data: DataSpec, with_test: bool, report: FileReport) -> dict[str, list[Path]]:
     local = None
     if data.path is None:
         train, held_out, test = _generate(data)
@@ -81,9 +82,9 @@ def _files_by_split(data: DataSpec, with_test: bool, notes: list[str]) -> dict[s
         train = [fetch_split(f"data.path={data.path}", data.path, data.config, data.split or "train", data.revision)]
         held_out, test = [], []
     else:
-        local, train, held_out, test = _local_files(data.path, data, notes), [], [], []
+        local, train, held_out, test = _local_files(data.path, data, report), [], [], []
 
-    scoring: list[str] = []
+    scoring = FileReport()  # Listed after the training files.
     held_out = _other_split("eval", data, scoring) or held_out
     test = _other_split("test", data, scoring) or test if with_test else []
     where = data.forgetting_path
@@ -92,14 +93,15 @@ def _files_by_split(data: DataSpec, with_test: bool, notes: list[str]) -> dict[s
         elsewhere = [*held_out, *(test if with_test else _unscored_test_files(data)), *unrelated]
         train, own_held_out = local.for_training(elsewhere, holds_out=not held_out)
         held_out = held_out or own_held_out
-    notes += scoring
+    report.used += scoring.used
+    report.notes += scoring.notes
     return {"train": train, "held_out": held_out, "test": test, "unrelated": unrelated}
 
 
 def _unscored_test_files(data: DataSpec) -> list[Path]:
     """With no scorer they need not exist, but those that do are still not trained on."""
     with suppress(InputError):
-        return FileSet("data.test_path", data.test_path, []).for_scoring("test") if data.test_path else []
+        return FileSet("data.test_path", data.test_path, FileReport()).for_scoring("test") if data.test_path else []
     return []
 
 
@@ -110,12 +112,12 @@ def _synthetic(data: DataSpec) -> DataFiles:
     return DataFiles(train=[synthetic.SOURCE], held_out=[synthetic.SOURCE], has_text=False)
 
 
-def _other_split(which: str, data: DataSpec, notes: list[str]) -> list[Path]:
+def _other_split(which: str, data: DataSpec, report: FileReport) -> list[Path]:
     """The held-out or the test files, if the settings name any."""
     path, config, split = (getattr(data, f"{which}_{key}") for key in ("path", "config", "split"))
     key, where = (f"data.{which}_path", path) if path else ("data.path", data.path)
     if path and not _is_repository(path, config or split):
-        return FileSet(key, path, notes).for_scoring("held_out" if which == "eval" else "test")
+        return FileSet(key, path, report).for_scoring("held_out" if which == "eval" else "test")
     if not (path or split):
         return []
     if not where or not _is_repository(where, split or config):
@@ -163,8 +165,8 @@ def _is_repository(where: str, config_or_split: str | None) -> bool:
     return bool(_HUB_ID.fullmatch(where)) and format_suffix(path) not in DATA_SUFFIXES and not path.parent.exists()
 
 
-def _local_files(where: str, data: DataSpec, notes: list[str]) -> FileSet:
-    files = FileSet("data.path", where, notes)
+def _local_files(where: str, data: DataSpec, report: FileReport) -> FileSet:
+    files = FileSet("data.path", where, report)
     for key in ("config", "split", "revision"):
         if getattr(data, key):
             raise InputError(f"data.{key} applies to a data set on the hub, and data.path={where} is a file.")

@@ -59,6 +59,8 @@ class DataFile(BaseModel):
     digest: str
     """Of everything that decides its rows."""
     pins: Pins = {}
+    images: str | None = None
+    """One hash of the image files that it names."""
 
 
 class DataFiles(BaseModel):
@@ -67,6 +69,8 @@ class DataFiles(BaseModel):
     """Empty if rows are to be split off from `train`."""
     test: list[DataFile] = []
     unrelated: list[DataFile] = []
+    listing: list[str] = []
+    """Which files of a folder, a glob or an archive went to which split."""
     notes: list[str] = []
     has_text: bool = True
     """False if they all hold token ids."""
@@ -94,6 +98,10 @@ class Inputs(DataFiles):
     """The folder of an earlier cell's, to start from."""
     adapter: Adapter | None = None
     continued: Continued | None = None
+
+    def check_weights_unchanged(self) -> None:
+        """Data needs no such check once the cache has its tokens."""
+        check_unchanged(*(files.pins for files in (self.model, self.encoder, self.adapter) if files))
 
     def content(self) -> dict[str, object]:
         """What these inputs hold, whatever their paths."""
