@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from lexp.models.quantize import quantization_config
-from lexp.spec.errors import InputError
+from lexp.spec.errors import InputError, UnsupportedError
 from lexp.spec.job import Prepared
 from lexp.train.prepare import prepare
 from support.checkpoints import VISION_LANGUAGE_MODELS, Trained, job_on, save_checkpoint, stock_model
@@ -64,6 +64,11 @@ def test_full_training_leaves_the_vision_tower_as_it_was(tmp_path):
 def test_a_target_in_the_vision_tower_is_refused(tmp_path):
     with pytest.raises(InputError, match="has no layer 'fc1'"):
         trained(tmp_path, "gemma3", "lora.targets=[fc1]")
+
+
+def test_a_learned_prompt_cannot_have_per_layer_embeddings(tmp_path):
+    with pytest.raises(UnsupportedError, match="Use prefix_tuning"):
+        trained(tmp_path, "gemma4", "method=prompt_tuning")
 
 
 def test_a_model_that_would_see_its_answers_is_refused(tmp_path):

@@ -52,8 +52,6 @@ class Peft(Method):
         return options
 
     def prepare(self, model: Any, spec: Spec) -> Any:
-        if self.peft_type == "CPT":
-            raise UnsupportedError("CPT needs its own loss and token masks, which lexp lacks. Use prompt_tuning.")
         settings = {"task_type": "CAUSAL_LM"} | self.settings(model, spec)
         settings = fit_sizes(model, narrow_targets(model, self.peft_type, settings))
         try:
@@ -62,6 +60,7 @@ class Peft(Method):
             raise InputError(f"method={spec.method.name} refuses its settings. {one_line(error)}") from error
         check_base(config, spec)
         check_init(config, spec)
+        _check_prompt(config, model.config.get_text_config())
         try:
             adapted = self._finish(adapt(model, config), spec)
         except (ValueError, TypeError, NotImplementedError) as error:
@@ -112,3 +111,14 @@ class Peft(Method):
         model.save_pretrained(folder, save_embedding_layers=False)
         if is_fast_svd(model.active_peft_config):
             convert_to_plain_lora(model, folder)
+
+
+def _check_prompt(config: Any, text_config: Any) -> None:
+    kind = config.peft_type.value
+    if kind == "CPT":
+        raise UnsupportedError("CPT needs its own loss and token masks, which lexp lacks. Use prompt_tuning.")
+    embeds_in_each_layer = text_config.model_type == "gemma4_text" and text_config.hidden_size_per_layer_input
+    if embeds_in_each_layer and kind in ("PROMPT_TUNING", "P_TUNING"):
+        raise UnsupportedError(
+            "Gemma 4 embeds each token in every layer, and a virtual one has no id. Use prefix_tuning."
+        )

@@ -1,7 +1,10 @@
 """LoRA initialisations that read or change the base: which can run, and how they are saved."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import PeftConfig, get_peft_model_state_dict
@@ -24,6 +27,14 @@ def init_of(config: Any) -> str:
 def is_fast_svd(config: Any) -> bool:
     """PiSSA by a randomised SVD. What it leaves of the base cannot be computed again from the adapter's config."""
     return init_of(config).startswith("pissa_niter")
+
+
+@contextmanager
+def skipping_decomposition(model: Any, config: Any) -> Iterator[None]:
+    """On a model that has no weights to decompose. It gets them from one that had."""
+    skips = model.device.type == "meta" and init_of(config).startswith(_CHANGE_THE_BASE)
+    with patch.object(config, "init_lora_weights", True) if skips else nullcontext():
+        yield
 
 
 def check_init(config: Any, spec: Spec) -> None:

@@ -9,13 +9,13 @@ from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, load_pef
 from torch import nn
 
 from lexp.devices.memory import is_out_of_memory
-from lexp.methods.initialisation import check_saved_init
+from lexp.methods.initialisation import check_saved_init, skipping_decomposition
 from lexp.spec.errors import InputError, one_line
 
 
 def adapt(model: Any, config: Any) -> Any:
     """BOFT's failed attempt to build its kernel leaves CXX=gcc in the environment, which would break compiling."""
-    with patch.dict(os.environ):
+    with patch.dict(os.environ), skipping_decomposition(model, config):
         return get_peft_model(model, config)
 
 

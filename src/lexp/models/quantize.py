@@ -39,9 +39,8 @@ def loading_options(config: Any, quantize: Quantization, products: torch.dtype) 
 
 def _stored_settings(config: Any, products: torch.dtype) -> dict[str, Any]:
     """A quantised checkpoint's own, made fit for training in this precision. Empty for plain weights."""
-    stated = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", None
-    )
+    whole, text = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    stated = whole or text or {}
     if format_of(stated) in DEQUANTISED:
         return {**stated, "dequantize": True}
     return {**stated, "bnb_4bit_compute_dtype": products} if format_of(stated) in KEPT else {}
