@@ -23,6 +23,9 @@ FILES = {
     "experiment/deep": "cells: " + "[" * 2000 + "]" * 2000,
     "experiment/wide": "sweep:\n" + "".join(f"  {key}: {list(range(1, 101))}\n" for key in ("seed", "batch", "steps")),
     "experiment/params": "hydra: {sweeper: {params: {seed: 'range(1000)', steps: 'range(1,1001)'}}}",
+    "experiment/references": "callbacks:\n  n0: x\n"
+    + "".join(f"  n{n + 1}: ${{.n{n}}}${{callbacks.n{n}}}\n" for n in range(40)),
+    "experiment/mutual": "callbacks: {a: ['${callbacks.b}'], b: ['${callbacks.a}']}",
     "method/doubling": DOUBLING,
     "method/extends": "defaults: [doubling]",
     "hydra/launcher/doubling": DOUBLING,
@@ -53,6 +56,8 @@ def own_files(tmp_path, monkeypatch):
         ("experiment=long", "long.yaml: its aliases expand past"),
         ("experiment=circle", "circle.yaml: the value on line 2 has an alias to itself"),
         ("experiment=deep", "deep.yaml is nested more than 40 levels"),
+        ("experiment=references", r"callbacks\.n\d+: its .* expand past the limit"),
+        ("experiment=mutual", "leads back to itself"),
         ("method=extends", "doubling.yaml: its aliases expand past"),
         ("hydra/launcher=doubling", "doubling.yaml: its aliases expand past"),
     ],

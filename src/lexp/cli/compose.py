@@ -24,7 +24,7 @@ from omegaconf.errors import (
 
 from lexp.cli import experiment
 from lexp.cli.conf_folders import ConfFolders
-from lexp.cli.interpolation import explain_interpolation
+from lexp.cli.interpolation import check_interpolations, explain_interpolation
 from lexp.cli.overrides import Axis, for_hydra, option_name, parse_arguments, plain_numbers, to_text, unquote_literals
 from lexp.cli.presets import discard_replaced_presets
 from lexp.cli.yaml_files import OwnConfSource
@@ -157,8 +157,11 @@ class Composer:
         return self._request(tree, shared[1], job)
 
     def request(self, config: DictConfig, hydra: Any) -> Request:
+        settings = _without_hydra(config)
+        tree: Any = OmegaConf.to_container(settings)
+        check_interpolations(tree)
         with _explaining():
-            tree: Any = OmegaConf.to_container(_without_hydra(config), resolve=True, throw_on_missing=True)
+            tree = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
         # Hydra fills in the overrides too, so any ${ that is left in one was escaped.
         return self._request(tree, hydra.runtime.choices, [each.replace("${", r"\${") for each in hydra.overrides.task])
 

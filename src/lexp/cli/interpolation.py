@@ -1,11 +1,49 @@
-"""Explain a `${...}` that OmegaConf cannot fill in, which is most often meant as plain text."""
+"""Bound what `${...}` may expand to, and explain one that OmegaConf cannot fill in."""
 
 import re
+from typing import Any
 
 from omegaconf.errors import OmegaConfBaseException
 
+from lexp.spec.errors import InputError
+
+MOST_INTERPOLATED = 10_000
+_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w.\[\]-]+)\s*\}")
+
+Place = tuple[str, ...]
+
+
+def check_interpolations(tree: dict[str, Any]) -> None:
+    """References to references can multiply as YAML's aliases do, and OmegaConf would write them all out."""
+    followed = 0
+
+    def visit(value: Any, place: Place, through: tuple[Place, ...]) -> None:
+        nonlocal followed
+        followed += bool(through)
+        if place in through:
+            raise InputError(f"{'.'.join(place)} holds a ${{...}} that leads back to itself. Give it a value.")
+        if followed > MOST_INTERPOLATED:
+            raise InputError(
+                f"{'.'.join(through[0])}: its ${{...}} expand past the limit of {MOST_INTERPOLATED:,} values."
+            )
+        for name, child in _children(value).items():
+            visit(child, (*place, name), through)
+        for dots, key in _REFERENCE.findall(value) if isinstance(value, str) else ():
+            target, found = (*place[: -len(dots)], *re.findall(r"[\w-]+", key)), tree
+            for name in target:
+                found = _children(found).get(name, {})
+            visit(found, target, (*through, place))
+
+    visit(tree, (), ())
+
+
+def _children(value: Any) -> dict[str, Any]:
+    entries = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return {str(name): child for name, child in entries}
+
 
 def explain_interpolation(error: OmegaConfBaseException) -> str:
+    """Most often it was meant as plain text."""
     problem, key = str(error).partition("\n")[0], error.full_key or "A value"
     if missing := re.search(r"Interpolation key '(.*)' not found", problem):
         name = missing[1]

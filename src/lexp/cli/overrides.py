@@ -69,7 +69,9 @@ def _parse(argument: str, parser: OverridesParser) -> Axis:
 def _values_of(override: Override, argument: str) -> list[str]:
     sweep = override.value()
     # Hydra writes a shuffled range out before it gives the first value.
-    is_long = isinstance(sweep, RangeSweep) and (not sweep.step or (sweep.stop - sweep.start) / sweep.step > MOST_CELLS)
+    is_long = isinstance(sweep, RangeSweep) and (
+        not sweep.step or ((sweep.stop or 0) - (sweep.start or 0)) / sweep.step > MOST_CELLS
+    )
     if is_long or len(values := list(islice(override.sweep_string_iterator(), MOST_CELLS + 1))) > MOST_CELLS:
         raise InputError(f"{argument[:100]} has more values than a sweep's limit of {MOST_CELLS:,} cells. Give fewer.")
     return values

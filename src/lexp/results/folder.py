@@ -4,6 +4,7 @@ import json
 import os
 import time
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
@@ -136,6 +137,11 @@ class CellFolder:
         for file in self.checkpoints.glob("*") if self.final_checkpoint.exists() else [self.checkpoints]:
             if file != self.final_checkpoint:
                 atomic.remove(file)
+
+    def set_aside(self) -> Path:
+        """Make way for a new run of the cell. Returns where its files are kept."""
+        names = (self.path.with_name(f"{self.path.name}.earlier-{n}") for n in count(1))
+        return self.path.rename(next(name for name in names if not name.exists()))
 
     def result(self) -> Result | None:
         return _read(self.result_file, Result)

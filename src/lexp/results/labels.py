@@ -21,9 +21,11 @@ def label(settings: Mapping[str, str]) -> str:
 def typed_settings(overrides: Sequence[str], own_label: str | None) -> dict[str, str]:
     """A label stands for all of a cell's overrides but those that any study may be swept over."""
     typed = dict(override.partition("=")[::2] for override in overrides)
-    return (
-        {"label": own_label} | {key: typed[key] for key in ("lr_scale", "seed") if key in typed} if own_label else typed
-    )
+    if not own_label:
+        return typed
+    return {"label": " ".join(own_label.splitlines())} | {
+        key: typed[key] for key in ("lr_scale", "seed") if key in typed
+    }
 
 
 def short_path(path: Path) -> str:

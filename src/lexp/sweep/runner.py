@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Self
 
@@ -129,6 +128,7 @@ class Sweep:
         return list(pending)
 
     def run(self, request: Request) -> Result:
+        self._check_processes(request)  # A sweeper plugin's cells are not planned.
         self.run_all([request])
         return self._outcomes[self._cell(request).key].result
 
@@ -176,9 +176,13 @@ class Sweep:
 
     def _find_inputs(self, requests: Sequence[Request]) -> None:
         self._finder.find_all([request.spec for request in requests], self.workers, self.display)
-        for request in requests if not self.site.has_queue else ():
-            check_processes(request.spec, self.site.device_for(request.spec))
+        for request in requests:
+            self._check_processes(request)
         self.forwarder.connect()
+
+    def _check_processes(self, request: Request) -> None:
+        if not self.site.has_queue:
+            check_processes(request.spec, self.site.device_for(request.spec))
 
     def _prepare(self, cells: Sequence[Cell]) -> list[tuple[Cell, Prepared]]:
         self.display.waiting("Loading the libraries and preparing the data")
@@ -325,7 +329,7 @@ class Sweep:
             self._recover(folder)
             earlier = None
         elif earlier is not None and earlier.status == "ok":
-            _set_aside(folder)
+            folder.set_aside()
             earlier = None
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.reserve_space()
@@ -346,13 +350,8 @@ class Sweep:
         if any(folder.checkpoints.glob("step-*.ckpt")):
             self.display.warn(f"{damaged}, so the cell goes on from its checkpoint.")
         else:
-            kept = short_path(_set_aside(folder))
+            kept = short_path(folder.set_aside())
             self.display.warn(f"{damaged}, so the cell trains again. Its earlier files are kept in {kept}.")
-
-
-def _set_aside(folder: CellFolder) -> Path:
-    names = (folder.path.with_name(f"{folder.path.name}.earlier-{n}") for n in count(1))
-    return folder.path.rename(next(name for name in names if not name.exists()))
 
 
 def _make(output_dir: Path) -> None:
