@@ -61,6 +61,11 @@ def test_full_training_leaves_the_vision_tower_as_it_was(tmp_path):
     assert after.config.text_config.attention_dropout == 0.1
 
 
+def test_the_vision_tower_costs_no_flops(tmp_path):
+    seeing, plain = (trained(tmp_path, kind, "method=lora memory=recompute") for kind in ("mistral3", "llama"))
+    assert seeing.metrics["total_flops"] == plain.metrics["total_flops"] > 0
+
+
 def test_a_target_in_the_vision_tower_is_refused(tmp_path):
     with pytest.raises(InputError, match="has no layer 'fc1'"):
         trained(tmp_path, "gemma3", "lora.targets=[fc1]")

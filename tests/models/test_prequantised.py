@@ -117,10 +117,10 @@ def test_a_format_with_no_backward_pass_is_dequantised(tmp_path, store):
 
 
 def test_a_sweep_and_a_merge_say_what_is_stored(project):
-    base = quantised(project.path, "nf4")
+    base = quantised(project.path, "fp4")
     project.succeed(f"-m model.id={base} data.train_size=4 data.eval_size=2 steps=2 method=lora,full")
     assert project.cell("method=full").result["status"] == "unsupported"
     lora = project.cell("method=lora")
-    assert lora.result["spec"]["quantize"] == "nf4"
+    assert lora.result["spec"]["quantize"] == "fp4"
     assert "has no unrounded weights" in project.lexp(f"merge {lora.path} out --base original").err
     assert "0.0000)" in project.succeed(f"merge {lora.path} out").out

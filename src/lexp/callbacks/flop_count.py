@@ -12,7 +12,15 @@ from typing import Any
 from torch import nn
 
 from lexp.callbacks.workload import Workload
-from lexp.models.structure import find_blocks, find_head, find_transformer, learned_prompt, logical_size, parts_of
+from lexp.models.structure import (
+    find_blocks,
+    find_head,
+    find_transformer,
+    learned_prompt,
+    logical_size,
+    parts_of,
+    tower_modules,
+)
 
 # These hold tables, or make weights that all tokens then share.
 _NOT_PER_TOKEN = ("lora_embedding", "prompt_encoder", "vblora_")
@@ -25,7 +33,10 @@ class FlopCount:
         transformer, head = find_transformer(model), find_head(model)
         config = transformer.config.get_text_config() if transformer is not None else None
         in_head = set(head.modules()) if head is not None else set()
-        body = [(name, module) for name, module in model.named_modules() if module not in in_head]
+        unused = tower_modules(model)
+        body = [
+            (name, module) for name, module in model.named_modules() if module not in in_head and module not in unused
+        ]
         _, self._body_per_token = _matrix_costs(body, config)
         _, self._fp8_per_token = _matrix_costs([(n, m) for n, m in body if type(m).__name__ == "Float8Linear"], config)
         _, self._head_per_row = _matrix_costs([("", module) for module in in_head], config)
@@ -35,7 +46,7 @@ class FlopCount:
         repeats = _recomputed(model)
         named = {module: name for name, module in body}
         self._weights_again = sum(_matrix_costs([(named[m], m) for m in part.modules()], config)[0] for part in repeats)
-        attending = parts_of(model, "attention")
+        attending = [module for module in parts_of(model, "attention") if module not in unused]
         again = sum(module in attending for part in repeats for module in part.modules())
         self._attention_again = again / len(attending) if attending else 0.0
 

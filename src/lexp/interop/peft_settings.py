@@ -10,7 +10,7 @@ from lexp.interop.fields import Count, Fields
 from lexp.interop.finished import FinishedCell
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_QUANTISED = {"nf4": "int4", "int8": "int8"}
+_QUANTISED = {"nf4": "int4", "fp4": "int4", "int8": "int8"}
 _OWN_OPTIMIZERS = {"lorafa": "lora-fa", "loraplus": "lora+"}
 _SAME = {
     "batch": "batch_size",

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from lexp.spec.quantities import Bytes, Count, Positive, Probability, Seed
 
-Quantization = Literal["none", "nf4", "int8"]
+Quantization = Literal["none", "nf4", "fp4", "int8"]
 Part = Literal["norm", "swiglu", "attention", "feed_forward", "block"]
 Offloaded = Literal["activations", "optimizer", "master", "gradients", "weights"]
 DeviceKind = Literal["cpu", "cuda", "mps", "xpu", "hpu"]

@@ -84,7 +84,7 @@ class Spec(Section):
     keep_best: bool = Field(default=False, description="End with the weights of the best evaluation.")
     continue_from: str | None = Field(default=None, description="Train on from a cell that kept its checkpoint.")
     quantize: Quantization | None = Field(
-        default=None, description="The frozen base: `none`, `nf4` or `int8`; the method's own if unset."
+        default=None, description="The frozen base: `none`, `nf4`, `fp4` or `int8`; the method's own if unset."
     )
     fast: bool = Field(default=True, description="False is the plain padded Transformers forward.")
     compile: bool = Field(default=False, description="Compile each block with `torch.compile`.")

@@ -36,8 +36,9 @@ def check_continuation(spec: Spec, inputs: Inputs) -> None:
     if result is None:
         return
     then, now = flat_settings(result.spec), flat_settings(spec.model_dump(mode="json"))
-    # A random base or encoder is drawn again from the seed.
-    fixed = _FIXED if spec.model.pretrained and not spec.vision.architecture else (*_FIXED, "seed")
+    # A random base or encoder is drawn again from the seed, as are fast-SVD PiSSA's base and EVA's ranks.
+    is_drawn = str(spec.method.args.get("init_lora_weights")).startswith(("pissa_niter", "eva"))
+    fixed = (*_FIXED, "seed") if is_drawn or spec.vision.architecture or not spec.model.pretrained else _FIXED
     for key in sorted(then.keys() | now.keys()):
         if key.startswith(fixed) and then.get(key) != now.get(key):
             raise InputError(f"continue_from was trained with {key}={then.get(key)}, not {now.get(key)}. Set that.")
