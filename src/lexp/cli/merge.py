@@ -4,6 +4,7 @@ import argparse
 import shutil
 from pathlib import Path
 
+from lexp.cli.output import say
 from lexp.cli.trained import base_of, finished_cell
 from lexp.models.imports import saving
 from lexp.results import atomic
@@ -25,7 +26,7 @@ def main(arguments: list[str]) -> int:
     if not cell.adapter_config.exists():
         with atomic.replacing(out) as scratch:
             shutil.copytree(cell.weights, scratch)
-        print(f"This cell trained the whole model, so there is nothing to merge. Copied it to {options.out}.")
+        say(f"This cell trained the whole model, so there is nothing to merge. Copied it to {options.out}.")
         return 0
 
     base = base_of(cell, spec, result)
@@ -43,13 +44,10 @@ def main(arguments: list[str]) -> int:
             shutil.copytree(cell.weights, scratch, ignore=shutil.ignore_patterns(*_ADAPTER_FILES))
             with saving():
                 merged.model.save_pretrained(scratch)
-        print(
-            f"Wrote {options.out}, in {spec.precision.dtype}: {_what_was_merged(spec, options.base, stored)}",
-            flush=True,
-        )
+        say(f"Wrote {options.out}, in {spec.precision.dtype}: {_what_was_merged(spec, options.base, stored)}")
         if options.evaluate and cell.held_out_tokens.exists():
             before, after = result.metrics["eval_loss"] or 0.0, merged.held_out_loss(cell.held_out_tokens)
-            print(f"Held-out loss: {before:.4f} as trained, {after:.4f} merged ({after - before:+.4f}).")
+            say(f"Held-out loss: {before:.4f} as trained, {after:.4f} merged ({after - before:+.4f}).")
     return 0
 
 

@@ -1,7 +1,6 @@
 """`lexp preview`: examples as tokenised, which tokens are trained, and the rows cut or dropped."""
 
 import argparse
-import re
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
@@ -18,14 +17,15 @@ from lexp.data.corpus import Corpus, load_corpus
 from lexp.data.sources import data_of
 from lexp.data.store import Tokens
 from lexp.models.fetch import fetch_encoder, fetch_model
+from lexp.report.tables import plain
 from lexp.spec.errors import InputError
 from lexp.spec.inputs import Inputs
+from lexp.spec.printable import printable
 from lexp.spec.schema import Spec
 from lexp.vision.tokens import IMAGE_TOKEN
 
 _OPEN, _CLOSE = "⟦", "⟧"
 _PLACES_NAMED = 20
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def main(arguments: list[str]) -> int:
@@ -41,19 +41,19 @@ def main(arguments: list[str]) -> int:
 
     corpus, tokenizer = _load(spec)
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console.print(f"Data {spec.data.path or spec.data.name}: {corpus.summary()}.")
+    console.print(plain(f"Data {spec.data.path or spec.data.name}: {corpus.summary()}."))
     shown = "Token ids" if tokenizer is None else f"Tokenizer of {spec.model.id or spec.model.name}"
-    console.print(f"{shown}. Trained tokens are between {_OPEN} and {_CLOSE}.")
+    console.print(plain(f"{shown}. Trained tokens are between {_OPEN} and {_CLOSE}."))
     for position in range(min(options.rows, len(corpus.train))):
         ids, trained = example = corpus.train[position]
         place = corpus.train.place(corpus.train.usable[position])
-        console.print(f"\n{place}: {len(ids):,} tokens, {int(trained.sum()):,} trained", style="bold")
+        console.print(f"\n{printable(place)}: {len(ids):,} tokens, {int(trained.sum()):,} trained", style="bold")
         console.print(_shown(example, tokenizer))
     console.print()
     console.print(_lengths(corpus), soft_wrap=False)
     warnings = corpus.warnings(_PLACES_NAMED)
     for warning in warnings:
-        console.print(f"Warning: {warning}", style="yellow")
+        console.print(plain(f"Warning: {warning}"), style="yellow")
     if not any(split.losses(spec.seq_len, 0) for split in corpus.splits):
         console.print(f"No row is cut or dropped at seq_len={spec.seq_len}.")
     return 0
@@ -75,7 +75,7 @@ def _shown(example: Tokens, tokenizer: Any) -> Text:
         done += len(list(run))
         # Decoded from the start, since a tokenizer may drop the space that opens a piece.
         whole = _decoded(ids[:done], tokenizer)
-        piece, before = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], whole[len(before) :]), whole
+        piece, before = printable(whole[len(before) :], keep="\n\t"), whole
         text.append(*((f"{_OPEN}{piece}{_CLOSE}", "green") if trained else (piece, "dim")))
     return text
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from lexp.models.fetch import fetch_model
+from lexp.results.damage import has_damaged_result
 from lexp.results.folder import CellFolder
 from lexp.results.record import Result
 from lexp.spec.errors import InputError
@@ -13,6 +14,8 @@ from lexp.spec.schema import Spec
 
 def finished_cell(path: Path) -> tuple[CellFolder, Result]:
     cell = CellFolder(path.parent if path.name in ("weights", "result.json") else path)
+    if has_damaged_result(cell):
+        raise InputError(f"{cell.result_file} is damaged. Put back the copy in its MLflow run, or repeat its sweep.")
     result = cell.result()
     if result is None:
         raise InputError(f"{path} is not a finished cell: it has no result.json. Name a folder under multirun/.")

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from rich.console import Console
-from rich.text import Text
 
 from lexp.plan.forecast import PARTS
 from lexp.plan.row import Row
-from lexp.report.tables import new_table, print_whole
+from lexp.report.tables import new_table, plain, print_whole
 from lexp.results.labels import distinguishing, typed_settings
 from lexp.results.units import show_bytes, show_count, show_duration, show_flops
 
@@ -23,10 +22,10 @@ def print_plan(rows: Sequence[Row], console: Console) -> None:
         verdict = {True: "yes", False: "no", None: "unknown"}[row.fits] if row.forecast.peak else row.forecast.status
         words = [*(value or "-" for value in own.values()), verdict + (f" [{marks}]" if marks else "")]
         likely = [_shown(show_duration, row.likely_seconds)] * has_likely
-        table.add_row(*map(Text, [*words, *_figures(row), *likely]), style="" if row.fits else "red")
+        table.add_row(*map(plain, [*words, *_figures(row), *likely]), style="" if row.fits else "red")
     print_whole(table, console)
     for line in (*_legend(rows), *(f"[{number}] {remark}" for remark, number in numbers.items())):
-        console.print(Text(line), soft_wrap=True)
+        console.print(plain(line), soft_wrap=True)
 
 
 def _shown(show: Callable[[float], str], value: float | None) -> str:

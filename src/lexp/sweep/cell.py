@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lexp.results.folder import CellFolder
-from lexp.results.record import Pause, Result
+from lexp.results.record import REVISION, Pause, Result
 from lexp.spec.digest import digest
 from lexp.spec.identity import HOUSEKEEPING, OF_THE_SWEEP, identity, lineage, own_code, recipe
 from lexp.spec.inputs import Inputs
@@ -37,7 +37,7 @@ class Cell:
         self.inputs = inputs
         self.versions = versions
         self.device = device
-        self.spec = resolve(request.spec, self.device, inputs.adapter)
+        self.spec = resolve(request.spec, self.device, inputs.adapter, inputs.model)
         check_continuation(self.spec, inputs)
         self.identity = identity(self.spec, inputs, self.device)
         self.why_unsupported = why_unsupported(self.spec, inputs.model, device, only_planned)
@@ -110,6 +110,7 @@ class Cell:
     def draft(self, earlier: Result | None) -> Result:
         """The record to start from. A retry is the same run as the attempt before it."""
         draft = Result(
+            revision=REVISION,
             overrides=self.overrides,
             notes=self.notes(),
             spec=self.recorded_spec(),
@@ -152,9 +153,8 @@ class Cell:
             return None
         drawn_by = None if spec.model.pretrained and not spec.vision.is_on else spec.seed
         settings = [spec.model_dump(include=_DECIDE_THE_BASELINE), spec.generation.max_new_tokens, drawn_by]
-        return digest(
-            [settings, own_code(spec).get(spec.scorer), self.inputs.content(), self.device.name, self.versions]
-        )
+        code = [REVISION, own_code(spec).get(spec.scorer), self.versions]
+        return digest([settings, code, self.inputs.content(), self.device.name])
 
     def recorded_spec(self) -> dict[str, Any]:
         recorded: dict[str, Any] = redact_settings(self.spec.model_dump(mode="json"))

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from lexp.results import lines
+from lexp.results.damage import has_damaged_result
 from lexp.results.folder import CellFolder
 from lexp.spec.digest import file_digest
 from lexp.spec.errors import InputError
@@ -17,6 +18,10 @@ _FIXED = ("method", "optimizer", "lora", "vision", "quantize", "weight_decay", "
 
 def find_continued(where: str) -> Continued:
     folder = _folder(where)
+    if has_damaged_result(folder):
+        raise InputError(
+            f"continue_from={where}: its {folder.result_file.name} is damaged. Put it back, or train again."
+        )
     if folder.result() is None:
         raise InputError(f"continue_from={where} is not a finished cell's folder.")
     if not folder.final_checkpoint.is_file():
@@ -24,10 +29,12 @@ def find_continued(where: str) -> Continued:
             f"continue_from={where} kept no checkpoint; keep_checkpoints=true does. "
             "To start from its weights alone, use model.adapter or model.id."
         )
+    if not (steps := lines.read(folder.steps_file)):
+        raise InputError(
+            f"continue_from={where}: its {folder.steps_file.name} is damaged. Put it back, or train again."
+        )
     checkpoint = folder.final_checkpoint
-    return Continued(
-        checkpoint=checkpoint, digest=file_digest(checkpoint), step=lines.read(folder.steps_file)[-1]["step"]
-    )
+    return Continued(checkpoint=checkpoint, digest=file_digest(checkpoint), step=steps[-1]["step"])
 
 
 def check_continuation(spec: Spec, inputs: Inputs) -> None:

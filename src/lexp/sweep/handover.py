@@ -12,9 +12,13 @@ from lexp.results.finding import readable_cells
 from lexp.results.folder import CellFolder, cell_lock
 from lexp.sweep.cell import HANDED_OVER, Cell
 from lexp.sweep.cluster.queue import is_queued
+from lexp.sweep.outdated import why_outdated
+from lexp.sweep.prepare import Preparer
 
 
-def take_over_checkpoint(cell: Cell, folder: CellFolder, in_this_sweep: Collection[str]) -> str | None:
+def take_over_checkpoint(
+    cell: Cell, folder: CellFolder, in_this_sweep: Collection[str], preparer: Preparer
+) -> str | None:
     """Returns the note that says so. The other cell keeps its own."""
     if cell.spec.strategy.engine not in ("ddp", "fsdp") or cell.spec.rerun or folder.checkpoints.exists():
         return None
@@ -22,6 +26,8 @@ def take_over_checkpoint(cell: Cell, folder: CellFolder, in_this_sweep: Collecti
     for other in dict.fromkeys(CellFolder(file.parents[1]) for file in sorted(taken, key=_step, reverse=True)):
         record = dict(readable_cells(other.path)).get(other)
         if record is None or record.lineage != cell.lineage or record.cell in in_this_sweep or is_queued(other):
+            continue
+        if why_outdated(other, record, cell, preparer):
             continue
         try:
             with cell_lock(cell.output_dir, record.cell).acquire(blocking=False):

@@ -27,6 +27,7 @@ from lexp.sweep.cluster.queue import is_queued
 from lexp.sweep.disk import disk_warnings, trim_paused
 from lexp.sweep.handover import take_over_checkpoint
 from lexp.sweep.inputs import InputFinder
+from lexp.sweep.outdated import check_earlier_result
 from lexp.sweep.planning.forecasts import Forecaster
 from lexp.sweep.planning.remedies import Remedies
 from lexp.sweep.prepare import Preparer
@@ -158,6 +159,7 @@ class Sweep:
         self._trials.add(cell := self.cell_for(request))
         self.display.trial(cell)
         _make(cell.output_dir)
+        self._check_earlier_result(cell)
         earlier = cell.folder().result()
         if earlier is not None and earlier.status == "oom" and cell.spec.memory_limit and not cell.spec.rerun:
             self._settle(cell, cell.folder(), skipped=True)
@@ -172,7 +174,13 @@ class Sweep:
 
     def _cell(self, request: Request) -> Cell:
         cell = self.cell_for(request)
+        if cell.key not in self._cells:
+            self._check_earlier_result(cell)
         return self._cells.setdefault(cell.key, cell)
+
+    def _check_earlier_result(self, cell: Cell) -> None:
+        if warning := check_earlier_result(cell, self._preparer):
+            self.display.warn(warning)
 
     def _find_inputs(self, requests: Sequence[Request]) -> None:
         self._finder.find_all([request.spec for request in requests], self.workers, self.display)
@@ -338,7 +346,7 @@ class Sweep:
         draft.predicted_bytes = forecast.parts
         draft.measure({"memory_predicted_bytes": forecast.peak or None})
         in_this_sweep = {other.identity for other in self._cells.values()}
-        if not cell.why_unsupported and (note := take_over_checkpoint(cell, folder, in_this_sweep)):
+        if not cell.why_unsupported and (note := take_over_checkpoint(cell, folder, in_this_sweep, self._preparer)):
             draft.note(note)
         folder.write_progress(Progress(draft=draft))
         folder.result_file.unlink(missing_ok=True)

@@ -30,6 +30,7 @@ def score_untrained(job: Job) -> None:
     tokenizer = cache(partial(load_tokenizer, spec.model, job.inputs.model))
     corpus = load_corpus(spec, job.inputs, tokenizer)
     assemble(job, _Untrained(), corpus, print, engine)
+    job.inputs.check_weights_unchanged()
     exam = Exam(spec, corpus, tokenizer()) if spec.generates else None
     scores, _ = final_scores(engine, corpus, exam, 1, print)
     held_out = losses_on(engine.forward, HeldOutBatches(corpus.held_out, 1, engine.seat), engine)

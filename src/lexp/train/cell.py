@@ -5,13 +5,13 @@ import time
 import traceback
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from lexp.callbacks import FlopsMonitor, MemoryMonitor, PowerMonitor, ThroughputMonitor
 from lexp.callbacks.memory import optimizer_bytes
 from lexp.callbacks.monitor import log_figures
 from lexp.data.batches import Steps
-from lexp.data.corpus import Corpus, load_corpus
+from lexp.data.corpus import load_corpus
 from lexp.devices.allocator import keep_freed_memory
 from lexp.devices.memory import limit_memory
 from lexp.devices.precision import Placement
@@ -32,6 +32,7 @@ from lexp.train.assemble import assemble, build_method
 from lexp.train.best import BestEvaluation
 from lexp.train.caveats import caveats
 from lexp.train.checkpoints import Checkpoints
+from lexp.train.conditions import conditions
 from lexp.train.lifeline import Lifeline
 from lexp.train.module import LanguageModel
 from lexp.train.outcome import DivergedError, classify, lost_peer
@@ -67,7 +68,7 @@ def _train(job: Job, status: CellStatus) -> None:
     tokenizer = cache(partial(load_tokenizer, spec.model, job.inputs.model))
     corpus = load_corpus(spec, job.inputs, tokenizer)
     exam = Exam(spec, corpus, tokenizer()) if spec.generates else None
-    status.draft.environment |= _conditions(job, corpus, exam)
+    status.draft.environment |= conditions(job, corpus, exam) | {"budget": Steps(corpus.train, spec).budget}
     for note in corpus.warnings() + stored_format_notes(spec, job.inputs.model) + caveats(spec):
         status.draft.note(note)
 
@@ -79,6 +80,9 @@ def _train(job: Job, status: CellStatus) -> None:
     method = build_method(spec)
     inspect = partial(untrained_stop_notes, job, split=corpus.train, tokenizer=tokenizer)
     assembled = assemble(job, method, corpus, status.draft.note, engine, inspect=inspect)
+    job.inputs.check_weights_unchanged()
+    for note in exam.room_warnings(engine.forward.model) if exam else []:
+        status.draft.note(note)
     module = LanguageModel(assembled, method, corpus, spec)
     status.draft.dimensions = assembled.dimensions
     status.measure(assembled.parameters)
@@ -117,20 +121,6 @@ def _record_memory(
         status.draft.ranks = ranks
     if spec.memory_limit and most > spec.memory_limit:
         _stop_over_limit(status, spec, most)
-
-
-def _conditions(job: Job, corpus: Corpus, exam: Exam | None) -> dict[str, Any]:
-    """What must be equal for two cells' scores to be compared."""
-    conditions = {
-        "held_out": corpus.held_out.fingerprint,
-        "training_data": corpus.train.fingerprint,
-        "tokenizer": job.inputs.model.tokenizer,
-        "budget": Steps(corpus.train, job.spec).budget,
-    }
-    if exam is not None:
-        asked = corpus.test or corpus.held_out
-        conditions |= {"questions": asked.fingerprint, "scorer": exam.scorer, "max_new_tokens": exam.max_new_tokens}
-    return conditions
 
 
 def _fit(job: Job, module: LanguageModel, memory: MemoryMonitor, status: CellStatus, exam: Exam | None) -> int:

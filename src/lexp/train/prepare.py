@@ -19,6 +19,7 @@ from lexp.spec.errors import InputError
 from lexp.spec.job import Job, Prepared
 from lexp.spec.schema import Spec
 from lexp.train.assemble import apply_method, build_method, with_sight
+from lexp.train.conditions import conditions
 from lexp.train.optimizer import build_optimizer
 
 
@@ -46,6 +47,7 @@ def _prepare(job: Job) -> Prepared:
             "steps and epochs count from the very start, so raise one."
         )
     exam = Exam(spec, corpus, tokenizer()) if spec.generates else None
+    short_of_room = exam.room_warnings(model) if exam else []
     counts = _try_method(job, model, corpus, steps)
     placement = Placement.of(spec)
     device = placement.device if backend_of(placement.device).count() else "cpu"  # A login node may lack it.
@@ -60,11 +62,13 @@ def _prepare(job: Job) -> Prepared:
     return Prepared(
         summary=corpus.summary(),
         accuracy=exam.summary() if exam else "",
-        warnings=corpus.warnings() + _adapter_warnings(job) + (exam.warnings() if exam else []),
+        warnings=corpus.warnings() + _adapter_warnings(job) + (exam.warnings() if exam else []) + short_of_room,
         parameters=parameters,
         trainable=counts.get("trainable_params", 0),
         total=counts.get("total_params", 0),
         peak_tflops=peak,
+        conditions=conditions(job, corpus, exam),
+        lacks_positions=bool(short_of_room),
     )
 
 

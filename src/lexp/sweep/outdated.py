@@ -1,0 +1,94 @@
+"""Keep a result that a correction has outdated from standing in for a new one.
+
+A correction to how files are read or answers scored changes no identity. So a cell from before the current `REVISION`
+is compared, once, with what its settings give today. It then either gets that revision, or is set aside.
+"""
+
+from contextlib import suppress
+
+from filelock import Timeout
+
+from lexp.evaluation.scorers import final_number
+from lexp.results import lines
+from lexp.results.folder import CellFolder, cell_lock
+from lexp.results.labels import short_path
+from lexp.results.record import REVISION, Result
+from lexp.spec.job import Prepared
+from lexp.spec.prequantised import KEPT, stored_format
+from lexp.sweep.cell import Cell
+from lexp.sweep.cluster.queue import is_queued
+from lexp.sweep.prepare import Preparer
+
+_REASONS = {
+    "training_data": "its training rows now give other tokens",
+    "held_out": "other held-out rows or tokens are now scored",
+    "questions": "other questions are now asked",
+    "scorer": "another scorer now applies",
+    "max_new_tokens": "answers may now have another length",
+    "unrelated": "forgetting is now measured on other text",
+}
+
+
+def check_earlier_result(cell: Cell, preparer: Preparer) -> str | None:
+    """Returns a warning if the cell's folder had to be set aside, or if it cannot be checked in full."""
+    folder = cell.folder()
+    if (record := folder.record()) is None or not _needs_check(record):
+        return None
+    reason = "it is now unsupported" if cell.why_unsupported else why_outdated(folder, record, cell, preparer)
+    with suppress(Timeout), cell_lock(cell.output_dir, cell.identity).acquire(blocking=False):
+        if is_queued(folder) or folder.record() != record:
+            return None
+        if reason:
+            kept = short_path(folder.set_aside())
+            return f"An earlier release's result does not stand, as {reason}. It is kept in {kept}."
+        if folder.result() is not None:
+            folder.write_result(record.model_copy(update={"revision": REVISION}))
+    if cell.spec.callbacks:
+        return "An earlier release ignored callbacks' changes to the learning rate. If yours make any, set rerun=true."
+    return None
+
+
+def why_outdated(folder: CellFolder, record: Result, cell: Cell, preparer: Preparer) -> str | None:
+    if not _needs_check(record):
+        return None
+    if _has_corrected_method(cell):
+        return "its method's training or saving has been corrected"
+    today = preparer.prepare(cell)
+    return _other_conditions(record, today) or _other_weights(record, today) or _other_scores(folder, record, today)
+
+
+def _needs_check(record: Result) -> bool:
+    """A cell that never read its data has computed nothing."""
+    return record.revision < REVISION and "training_data" in record.environment
+
+
+def _has_corrected_method(cell: Cell) -> bool:
+    """Corrections that show in neither the data nor the number of trained weights."""
+    spec, args = cell.spec, cell.spec.method.args
+    init, kind = args.get("init_lora_weights"), str(args.get("peft_type")).upper()
+    targets_head = any("lm_head" in name for name in spec.lora.targets)
+    return bool(
+        str(init).lower().startswith(("eva", "pissa_niter", "lora_ga"))
+        or (isinstance(init, str) and (targets_head or "adalora" in f"{kind} {spec.method.target}".lower()))
+        or args.get("alora_invocation_tokens")
+        or kind == "CPT"
+        or stored_format(spec.model, cell.inputs.model) in KEPT
+    )
+
+
+def _other_conditions(record: Result, today: Prepared) -> str | None:
+    differing = (key for key in _REASONS if record.environment.get(key) != today.conditions.get(key))
+    return next(map(_REASONS.get, differing), None)
+
+
+def _other_weights(record: Result, today: Prepared) -> str | None:
+    trained = record.metrics["trainable_params"]
+    return "other weights now train" if trained and today.trainable and trained != today.trainable else None
+
+
+def _other_scores(folder: CellFolder, record: Result, today: Prepared) -> str | None:
+    if today.lacks_positions and record.metrics["accuracy"] is not None:
+        return "a long prompt cut its other answers short"
+    answers = lines.read(folder.predictions_file) if record.environment.get("scorer") == "final_number" else []
+    is_changed = any(final_number(each["prediction"], each["reference"]) != each["score"] for each in answers)
+    return "its answers now get other scores" if is_changed else None

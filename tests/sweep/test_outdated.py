@@ -1,0 +1,67 @@
+"""An earlier release's result stands only if the same settings would give it today."""
+
+import json
+
+import pytest
+
+from support.faults import fault
+
+COMMAND = "model=tiny steps=2 data.eval_size=2 data.test_size=2 generation.max_new_tokens=2"
+
+
+def as_if_earlier(cell, **environment):
+    result = cell.result
+    del result["revision"]
+    result["environment"] |= environment
+    (cell.path / "result.json").write_text(json.dumps(result))
+    return result
+
+
+def test_a_result_that_holds_is_kept_and_then_ranked_with_new_ones(project):
+    project.succeed(f"-m {COMMAND} method=lora,full")
+    earlier = as_if_earlier(project.cell("method=lora"))
+    assert "An earlier release scored some of these cells" in " ".join(project.succeed("report").out.split())
+    assert "skipped" in project.succeed(f"{COMMAND} method=lora").err
+    assert project.cell("method=lora").result == earlier | {"revision": 1}
+    assert "earlier release" not in project.succeed("report").out
+
+
+@pytest.mark.parametrize("change", ["questions", "score", "weights"])
+def test_an_outdated_result_is_set_aside_whole(project, change):
+    project.succeed(COMMAND)
+    cell = project.cell()
+    earlier = as_if_earlier(cell, **{"questions": "the first rows"} if change == "questions" else {})
+    if change == "score":
+        run_on = {
+            "split": "test",
+            "prompt": "",
+            "reference": "#### 5",
+            "prediction": "#### 4\nQ: 1?\n#### 5",
+            "score": 1,
+        }
+        (cell.path / "predictions.jsonl").write_text(json.dumps(run_on) + "\n")
+    if change == "weights":
+        earlier["metrics"]["trainable_params"] -= 1
+        (cell.path / "result.json").write_text(json.dumps(earlier))
+    assert "An earlier release's result does not stand" in " ".join(project.succeed(COMMAND).err.split())
+    new, kept = project.cells()
+    assert (kept.path.name, kept.result) == (f"{cell.path.name}.earlier-1", earlier)
+    assert new.result["uid"] != earlier["uid"]
+
+
+def test_a_result_of_a_corrected_initialisation_is_set_aside(project):
+    project.succeed(command := "model=tiny steps=1 method.args.init_lora_weights=pissa_niter_2")
+    as_if_earlier(project.cell())
+    assert "has been corrected" in " ".join(project.succeed(command).err.split())
+
+
+def test_an_outdated_checkpoint_is_not_resumed(project):
+    project.with_faults().write("armed", "2")
+    command = f"model=tiny steps=4 {fault('terminate', armed_by='armed')}"
+    assert project.lexp(command).status == 1
+    earlier = as_if_earlier(project.cell(), training_data="garbled")
+    project.succeed(command)
+    new, kept = project.cells()
+    assert kept.result == earlier
+    assert not any("esumed" in note for note in new.result["notes"])
+    assert new.series("step") == [1, 2, 3, 4]
