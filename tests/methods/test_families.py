@@ -52,6 +52,15 @@ def test_a_vision_language_model_has_adapters_on_its_language_model_alone(tmp_pa
     assert_reloads_and_merges(cell)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("gemma3", "lora.targets=[q_proj]"), ("bamba", ""), ("qwen3_moe", "lora.dropout=0.05")]
+)
+def test_only_the_chosen_blocks_are_adapted(tmp_path, kind, settings):
+    cell = trained(tmp_path, kind, f"{settings} method.args.layers_to_transform=[0]")
+    assert {name.partition(".layers.")[2].partition(".")[0] for name in adapter_of(cell)} == {"0"}
+    assert_reloads_and_merges(cell)
+
+
 def test_full_training_leaves_the_vision_tower_as_it_was(tmp_path):
     cell = trained(tmp_path, "mistral3", "method=full weight_decay=0.1 model.config.attention_dropout=0.1")
     before, after = stock_model(cell.base), stock_model(cell.folder.weights)

@@ -7,7 +7,7 @@ from peft.optimizers import create_lorafa_optimizer, create_loraplus_optimizer
 from torch.optim import Optimizer
 
 from lexp.methods.adapter import Peft
-from lexp.methods.targets import ALL_LINEAR, choose_targets, expert_settings, suitable_layers
+from lexp.methods.targets import ALL_LINEAR, choose_targets, expert_settings, in_chosen_blocks, suitable_layers
 from lexp.models.special_layers import fused_experts
 from lexp.spec.errors import InputError, UnsupportedError
 from lexp.spec.schema import Spec
@@ -32,7 +32,7 @@ class Lora(Peft):
         if targets != ALL_LINEAR or not fused_experts(model):
             return settings
         if not self._can_adapt_experts(spec):
-            return settings | {"target_modules": suitable_layers(model, targets)}
+            return settings | {"target_modules": in_chosen_blocks(suitable_layers(model, targets), settings)}
         return settings if self.options.keys() & _CHOOSE_LAYERS else settings | expert_settings(model, settings)
 
     def _can_adapt_experts(self, spec: Spec) -> bool:

@@ -46,8 +46,23 @@ def narrow_targets(model: Any, peft_type: str, options: dict[str, Any]) -> dict[
             reached, wanted = _reached(model, targets), suitable_layers(model, targets)
             if reached and not wanted:
                 raise InputError(f"The targets {targets} match no layer of the language model that can be adapted.")
-            narrowed[key] = targets if wanted == reached else wanted
+            narrowed[key] = targets if wanted == reached else in_chosen_blocks(wanted, options)
     return narrowed
+
+
+def in_chosen_blocks(names: list[str], options: dict[str, Any]) -> list[str]:
+    """PEFT does not apply `layers_to_transform` to a layer that is named in full."""
+    if (chosen := options.get("layers_to_transform")) in (None, []):
+        return names
+    numbers, lists = (_listed(value) for value in (chosen, options.get("layers_pattern") or "[^.]+"))
+    block = re.compile(rf"(?:^|\.)(?:{'|'.join(lists)})\.(\d+)\.")
+    if not (kept := [name for name in names if (found := block.search(name)) and int(found[1]) in numbers]):
+        raise InputError(f"method.args.layers_to_transform={chosen} leaves no layer to adapt.")
+    return kept
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def suitable_layers(model: Any, targets: str | Sequence[str]) -> list[str]:
