@@ -70,6 +70,13 @@ def test_every_turn_that_calls_a_tool_is_asked(tmp_path, train_on_prompt):
     assert byte_tokenizer().decode(second.prompt).endswith("3\nAssistant:")
 
 
+def test_a_reference_call_that_cannot_be_read_is_counted(tmp_path):
+    broken = {"messages": [says("user", "Add."), says("assistant", '<tool_call>{"name": "add", 1}</tool_call>')]}
+    exam = exam_on(tmp_path, [WITH_CALLS, broken], "tool_call")
+    assert len(exam.questions["validation"]) == 2
+    assert exam.warnings()[0].startswith("1 turns hold a tool call that cannot be read")
+
+
 def test_calls_that_are_not_scored_are_named(tmp_path):
     exam = exam_on(tmp_path, [PLAIN, PLAIN, WITH_CALLS])
     assert (exam.scorer, len(exam.questions["validation"])) == ("exact_match", 3)

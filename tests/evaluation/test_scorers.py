@@ -3,7 +3,8 @@ from fractions import Fraction
 
 import pytest
 
-from lexp.evaluation.scorers import exact_match, final_number, last_number, own_answer, scorer_name, tool_call
+from lexp.evaluation.answer_text import own_answer
+from lexp.evaluation.scorers import exact_match, final_number, last_number, scorer_name, tool_call
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,15 @@ def test_scoring():
         "The answer is 18.\nQ: Ann has 2 and gets 3.\nA: The answer is 5.",
         "The answer is 18.\n\nAnn has 2 and gets 3. How many has she now?\nThe answer is 5.",
         "She makes 18<|im_start|>user\nAnn has 5",
+        "The answer is 18. Question: Ann has 2 and gets 3. How many? The answer is 5.",
+        "The answer is 18.\n\nAnn has 2 and gets 3. Find the total.\nThe answer is 5.",
+        " 18\n\nWhat is 2 + 3?\n5",
+        "The answer is 5.\n\nWait, I forgot the eggs. The answer is 18.",
+        "We have 5 steps.\nProblem: find the total.\n3*6=18\n#### 18",
+        "Put it in \\boxed{}.\nHow many are left? 5\nSo \\boxed{18}",
+        "### Total: 18\nHope this helps!",
+        "9*2 = 18\n#### Result: 18\nThat is 5 per box.",
+        "#### 1 Find eggs\n9\n#### 5 Sell\nThe answer is 18",
         "Question: What does she make?\nShe makes 18.",
         "The answer is 5. No, I forgot the eggs: the answer is 18.",
         "<think>The answer is 5.\nBut what about the eggs?</think>\\boxed{18}",

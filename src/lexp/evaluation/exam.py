@@ -15,7 +15,7 @@ from lexp.devices.precision import Placement
 from lexp.evaluation.generate import generate, pads_safely, room_for
 from lexp.evaluation.scorers import last_number, load_scorer, scorer_name
 from lexp.evaluation.team import SOLO, Item, Team
-from lexp.evaluation.tool_calls import calls_in
+from lexp.evaluation.tool_calls import calls_in, opens_a_call
 from lexp.models.tokenizer import decode, special_tokens, stop_tokens
 from lexp.results.record import Prediction
 from lexp.spec.errors import InputError
@@ -40,8 +40,10 @@ class Exam:
         self._special = special_tokens(tokenizer)
         self._splits = splits = {"validation": corpus.held_out, "test": corpus.test}
         asked = {name: split for name, split in splits.items() if split is not None}
-        calls = {name: self._tool_calls(split) for name, split in asked.items()}
+        turns = {name: self._tool_calls(split) for name, split in asked.items()}
+        calls = {name: [turn for turn in turns[name] if calls_in(turn.reference)] for name in asked}
         self._calls = sum(map(len, calls.values()))
+        self._unreadable_calls = sum(map(len, turns.values())) - self._calls
         is_mostly_calls = all(2 * len({q.example for q in calls[name]}) >= len(asked[name]) for name in asked)
         asks_calls = spec.scorer == "tool_call" or (spec.scorer == "auto" and is_mostly_calls)
         self.questions = calls if asks_calls else {name: self._last_answers(split) for name, split in asked.items()}
@@ -70,6 +72,11 @@ class Exam:
             found.append(
                 f"Only each chat's last turn is asked. To score the {self._calls:,} turns that call a tool, "
                 "set scorer=tool_call."
+            )
+        if self._unreadable_calls:
+            found.append(
+                f"{self._unreadable_calls:,} turns hold a tool call that cannot be read, as when its arguments are "
+                "not JSON. They are not scored as calls."
             )
         return found
 
@@ -145,7 +152,7 @@ class Exam:
         """Each turn that calls a tool, asked after the chat's true turns before it."""
         places = split.usable.tolist() if split.store.facts.has_chat else []
         turns = (self._question(*turn, n) for n, place in enumerate(places) for turn in split.store.questions(place))
-        return [turn for turn in turns if turn.prompt and calls_in(turn.reference)]
+        return [turn for turn in turns if turn.prompt and (opens_a_call(turn.reference) or calls_in(turn.reference))]
 
     def _question(self, prompt: list[int], answer: list[int], example: int) -> Question:
         return Question(prompt, answer, self._decode(answer[:-1] if answer[-1] in self._special else answer), example)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
 from typing import Any
 
+from lexp.evaluation.answer_text import own_answer, without_headings
 from lexp.evaluation.tool_calls import calls_in
 from lexp.spec import user_code
 from lexp.spec.errors import InputError
@@ -28,19 +29,6 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\[,;! ]|[\u2009\u202f])\ ?(?=\d{3}(?!\d))")
-# After `####`, a number that does not number a title.
-_AN_ANSWER = rf"[ \t*\\(+\u2212\u2013$€£¥₹-]*+(?:(?>{_DIGITS})(?![.):]\**[ \t]+\S)|[dt]?frac)"
-_HASHED_ANSWER = re.compile(rf"####{_AN_ANSWER}.*")
-_HEADING = re.compile(
-    rf"^[ \t]*(?>#{{1,6}}) (?:\W*step\b(?!.*answer).*|(?!{_AN_ANSWER}|.*(?:answer|\\boxed)).*(?=\n\s*\S))"
-    r"|^[ \t]*#{5,}|^[ \t]*####(?= (?:\W*final)?\W*answer\W*$)",
-    re.IGNORECASE | re.MULTILINE,
-)
-_NEXT_QUESTION = re.compile(
-    r"^[ \t#*]*(?:q|question|problem|exercise|instruction|user|human) ?\d*\**:|<\|(?:im_start|start_header_id|user)\|>",
-    re.IGNORECASE | re.MULTILINE,
-)
-_UNLABELLED_QUESTION = re.compile(r"^.*\b(?:how (?:many|much|long|far|old)|what)\b.*\?", re.IGNORECASE | re.MULTILINE)
 
 
 def last_number(text: str) -> Fraction | None:
@@ -48,7 +36,7 @@ def last_number(text: str) -> Fraction | None:
 
     Markdown headings are passed over.
     """
-    text = _HEADING.sub("", _THOUSANDS.sub(",", text))
+    text = without_headings(_THOUSANDS.sub(",", text))
     markers = list(_MARKER.finditer(text))
     found = list(_NUMBER.finditer(text[markers[-1].end() :] if markers else text))
     if not found:
@@ -60,21 +48,6 @@ def last_number(text: str) -> Fraction | None:
     except (ZeroDivisionError, ValueError):
         return None
     return -size if number["minus"] or number["late_minus"] else size
-
-
-def own_answer(text: str) -> str:
-    """The text up to where the model, having answered, runs on into another question."""
-    ends = [len(text)]
-    if digit := re.search(r"\d", text):
-        ends += [found.start() for found in _NEXT_QUESTION.finditer(text, digit.end())]
-    # A thought may try out answers, and question them.
-    start = text.find("</think>", 0, min(ends)) + 1
-    if hashed := _HASHED_ANSWER.search(text, start):
-        ends += [found.start() for found in _HASHED_ANSWER.finditer(text, hashed.end())]
-    stated = (found.end() for found in _MARKER.finditer(text, start) if found[0] != "####")
-    if (answered := min([*stated, *([hashed.end()] if hashed else [])], default=None)) is not None:
-        ends += [found.start() for found in _UNLABELLED_QUESTION.finditer(text, answered)]
-    return text[: min(ends)]
 
 
 def final_number(prediction: str, reference: str) -> bool:
@@ -108,7 +81,7 @@ def scorer_name(chosen: str, references: Sequence[str]) -> str:
     """`auto` compares numbers if nearly every reference ends in a marked one, or is one."""
     if chosen != "auto":
         return chosen
-    marked = (text for text in references if _MARKER.search(_HEADING.sub("", text)) or _NUMBER.fullmatch(text.strip()))
+    marked = (text for text in references if _MARKER.search(without_headings(text)) or _NUMBER.fullmatch(text.strip()))
     numeric = sum(last_number(text) is not None for text in marked)
     return "final_number" if numeric >= 0.9 * len(references) else "exact_match"
 

@@ -37,6 +37,12 @@ def calls_in(text: str) -> list[Call]:
     return []
 
 
+def opens_a_call(text: str) -> bool:
+    """Whether or not the call can be read."""
+    text = _REASONING.sub("", text)
+    return any(re.search(opener, text) for opener, _ in _SYNTAXES)
+
+
 def _call(name: Any, arguments: Any) -> Call:
     if not isinstance(name, str) or not name.strip() or not isinstance(arguments, dict):
         raise ValueError("not a call")
