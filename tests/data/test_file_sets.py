@@ -53,6 +53,9 @@ def names(files):
         ("data.jsonl", "val.jsonl", "test-00000-of-00001.jsonl"),
         ("chats.jsonl", "", "chats_test.jsonl"),
         ("dev.jsonl", "", "test.jsonl"),
+        ("math_train.jsonl web_dev_train.jsonl unit_test_train.jsonl", "", "math_test.jsonl"),
+        ("mytrain.jsonl", "myval.jsonl", "mytest.jsonl"),
+        ("trainfile.jsonl", "", "testfile.jsonl"),
         ("train/math.jsonl train/unit_test_writing.jsonl", "", "test/math.jsonl"),
         ("web_dev/train.jsonl math/train.jsonl", "", "web_dev/test.jsonl"),
         ("latest.jsonl contest.jsonl web_dev.jsonl constraints.jsonl", "", ""),
@@ -86,6 +89,25 @@ def test_the_test_file_is_not_trained_on_when_nothing_is_scored(tmp_path):
     write(tmp_path, "a.jsonl quiz.jsonl")
     assert names(found(tmp_path, with_test=False, test_path=tmp_path / "quiz.jsonl").train) == ["a.jsonl"]
     assert len(found(tmp_path, with_test=False, test_path=tmp_path / "absent.jsonl").train) == 2
+
+
+def test_a_name_that_may_mean_a_test_set_gets_a_warning(tmp_path):
+    notes = found(write(tmp_path, "train.jsonl testcases.jsonl")).notes
+    assert notes == ["Trained on, though the name may mean another split: testcases.jsonl."]
+
+
+def test_a_folder_that_is_scored_too_gives_only_that_splits_files(tmp_path):
+    folder = write(tmp_path, "val.jsonl test.jsonl")
+    files = found(folder, test_path=folder)
+    assert (names(files.train), names(files.test)) == (["val.jsonl"], ["test.jsonl"])
+    with pytest.raises(InputError, match="none of its files is named as that split"):
+        found(folder, eval_path=folder)
+
+
+@pytest.mark.parametrize("beside", ["test.jsonl", "notes.txt"])
+def test_the_training_file_may_be_of_another_kind(tmp_path, beside):
+    zipped(write(tmp_path / "rows", "rows.jsonl"), write(tmp_path / "d", beside) / "train.zip")
+    assert names(found(tmp_path / "d").train) == ["rows.jsonl"]
 
 
 def test_one_archive_can_give_every_split(tmp_path):

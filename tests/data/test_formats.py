@@ -287,6 +287,11 @@ def test_a_code_page_is_detected_and_shown_or_else_given(tmp_path, encoding, tex
     assert notes_on(tmp_path, "a.csv", content, encoding=encoding) == (found, "")
 
 
+@pytest.mark.parametrize("rows", [[("make", "all:\n\tgcc a.c")], [("a", "b\nc\td"), ("say", 'it "so"')]])
+def test_a_quoted_tsv_whose_cells_hold_tabs_and_line_breaks(tmp_path, rows):
+    assert examples(tmp_path, "a.tsv", table("\t", rows=rows)) == rows
+
+
 def test_a_given_encoding_is_obeyed_and_doubted_for_a_utf8_file(tmp_path):
     found, notes = notes_on(tmp_path, "a.csv", "q,a\nWhere,café\n", encoding="cp1252")
     assert found == [("Where", "cafÃ©")]

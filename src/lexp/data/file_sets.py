@@ -63,11 +63,15 @@ class FileSet:
         self._note("Trained on, though the name may mean another split", doubtful)
         return train, held_out
 
-    def for_scoring(self, split: str) -> list[Path]:
+    def for_scoring(self, split: str, is_trained_on: bool = False) -> list[Path]:
         """All the files, unless their names divide them into training files and those of this split."""
         splits = self._splits
         own = {"held_out": splits.held_out, "test": splits.test}.get(split)
-        files = own if own and splits.names_training else self.files
+        if is_trained_on and not own and (splits.held_out or splits.test):
+            raise InputError(
+                f"{self._setting} is data.path too, and none of its files is named as that split. Name one."
+            )
+        files = own if own and (splits.names_training or is_trained_on) else self.files
         self._used({"held_out": "Held-out files", "test": "Test files"}.get(split, "Unrelated files"), files)
         return files
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lexp.data.formats.read import TABLE_SUFFIXES, TEXT_SUFFIXES, WORKBOOK_SUFFIXES, format_suffix
 from lexp.data.formats.token_file import TOKEN_SUFFIXES
+from lexp.data.splits import named_split
 
 # A folder's data is of the first of these kinds that it has. Text files beside tables are notes on them.
 _KINDS = (TABLE_SUFFIXES, TEXT_SUFFIXES, TOKEN_SUFFIXES, WORKBOOK_SUFFIXES, {".zip"})
@@ -33,8 +34,20 @@ def data_files(folder: Path) -> tuple[list[Path], list[Path]]:
         if not name.startswith(hidden) and not _ABOUT_THE_DATA.fullmatch(name)
     )
     files = [entry for entry in entries if entry.is_file()]
-    data = next(filter(None, ([file for file in files if format_suffix(file) in kind] for kind in _KINDS)), [])
+    data = _choose_kind([found for kind in _KINDS if (found := [f for f in files if format_suffix(f) in kind])])
     return data, in_order(set(entries) - set(data))
+
+
+def _choose_kind(kinds: list[list[Path]]) -> list[Path]:
+    """The first kind's files, unless the training file is of another, as in train.xlsx beside test.csv or notes.txt."""
+    first = kinds[0] if kinds else []
+    training = next((files for files in kinds if any(named_split(file.name) == "train" for file in files)), first)
+    if training is first:
+        return first
+    if all(named_split(file.name) for file in first):
+        return in_order(first + training)
+    are_notes = format_suffix(first[0]) in TEXT_SUFFIXES and format_suffix(training[0]) not in TOKEN_SUFFIXES
+    return training if are_notes else first
 
 
 def matching_files(pattern: str) -> list[Path]:

@@ -101,8 +101,13 @@ def _files_by_split(data: DataSpec, with_test: bool, report: FileReport) -> dict
 def _unscored_test_files(data: DataSpec) -> list[Path]:
     """With no scorer they need not exist, but those that do are still not trained on."""
     with suppress(InputError):
-        return FileSet("data.test_path", data.test_path, FileReport()).for_scoring("test") if data.test_path else []
+        if path := data.test_path:
+            return FileSet("data.test_path", path, FileReport()).for_scoring("test", _is_training_path(path, data))
     return []
+
+
+def _is_training_path(path: str, data: DataSpec) -> bool:
+    return data.path is not None and Path(path).expanduser().resolve() == Path(data.path).expanduser().resolve()
 
 
 def _synthetic(data: DataSpec) -> DataFiles:
@@ -117,7 +122,8 @@ def _other_split(which: str, data: DataSpec, report: FileReport) -> list[Path]:
     path, config, split = (getattr(data, f"{which}_{key}") for key in ("path", "config", "split"))
     key, where = (f"data.{which}_path", path) if path else ("data.path", data.path)
     if path and not _is_repository(path, config or split):
-        return FileSet(key, path, report).for_scoring("held_out" if which == "eval" else "test")
+        split = "held_out" if which == "eval" else "test"
+        return FileSet(key, path, report).for_scoring(split, _is_training_path(path, data))
     if not (path or split):
         return []
     if not where or not _is_repository(where, split or config):

@@ -39,6 +39,17 @@ class _Name:
         self.says_train = "train" in found.values()
         self.other = next((found[word] for word in reversed(words) if found.get(word, "train") != "train"), None)
         self.rest = tuple(word for word in words if word not in found and not re.fullmatch(_FILLERS, word))
+        self.hints_at_other = bool(self.other) or any(word.startswith("test") for word in words)
+        # The last word has the say in unit_test_train, but not in test_not_in_train.
+        last = next((found[word] for word in reversed(words) if word in found), None)
+        if last == "train" and self.rest and not {"in", "from", "not"} & set(words):
+            self.other = None
+
+
+def named_split(name: str) -> str | None:
+    """By one file's name alone."""
+    read = _Name(name)
+    return read.other or ("train" if read.says_train else None)
 
 
 def by_split(files: Mapping[Path, str]) -> Splits:
@@ -46,6 +57,7 @@ def by_split(files: Mapping[Path, str]) -> Splits:
     shared = len(Path(os.path.commonpath([Path(name).parent for name in files.values()])).parts)
     paths = {file: tuple(name.split("/")[shared:]) for file, name in files.items()}
     names = {parts[:end]: _Name(parts[end - 1]) for parts in paths.values() for end in range(1, len(parts) + 1)}
+    _pair_up(names)
     plain = [(parts[:-1], name) for parts, name in names.items() if not name.other]
     beside_training = {folder for folder, name in plain if name.says_train}
     counterparts = {(folder, name.rest) for folder, name in plain}
@@ -68,5 +80,15 @@ def by_split(files: Mapping[Path, str]) -> Splits:
         splits.train, splits.held_out = splits.held_out, []
     elif not splits.train:
         splits.train, splits.test = splits.test, []
-    splits.doubtful = [file for file in splits.train if names[paths[file]].other and len(files) > 1]
+    splits.doubtful = [file for file in splits.train if names[paths[file]].hints_at_other and len(files) > 1]
     return splits
+
+
+def _pair_up(names: Mapping[tuple[str, ...], _Name]) -> None:
+    """`mytest` is a split if `mytrain` lies beside it, though neither has a word of its own for that."""
+    lowered = {(*parts[:-1], parts[-1].lower()): name for parts, name in names.items()}
+    for (*folder, text), name in lowered.items():
+        for split, words in (("test", "test"), ("held_out", "valid|eval|val|dev")):
+            twin = lowered.get((*folder, re.sub(words, "train", text)), name)
+            if twin is not name and not (name.other or name.says_train):
+                name.other, twin.says_train = split, True

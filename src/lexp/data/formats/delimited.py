@@ -104,7 +104,7 @@ def _is_quoted(text: IO[str], layout: Layout, reading: Reading) -> bool:
     even_if_not, stray = scan(False, lambda cells: not all(map(_AS_A_WRITER_QUOTES.fullmatch, cells)))
     if even_if_not and not even_if_quoted:
         return False
-    if even_if_not and stray.count:
+    if even_if_not and stray.count and not scan(False, _shows_a_writer)[1].count:
         reading.notes.append(
             f"has stray quotes ({stray.describe('line')}), so each line is a row and every quote is text; "
             "if some cells are quoted, save it as CSV"
@@ -116,6 +116,12 @@ def _is_quoted(text: IO[str], layout: Layout, reading: Reading) -> bool:
             "if those quotes are stray, rows are merged, so save it as CSV"
         )
     return True
+
+
+def _shows_a_writer(cells: list[str]) -> bool:
+    """Read with no quoting: a cell with its quotes doubled, or the indented last line of a quoted cell."""
+    doubled = any('""' in cell[1:-1] and _AS_A_WRITER_QUOTES.fullmatch(cell) for cell in cells)
+    return doubled or (not cells[0] and cells[-1].endswith('"') and not _AS_A_WRITER_QUOTES.fullmatch(cells[-1]))
 
 
 def _is_padded(text: IO[str], layout: Layout, reading: Reading) -> bool:
