@@ -22,6 +22,8 @@ HIDDEN = {
     "postgresql://me:sword@fi/fish@db/runs": "postgresql://***@db/runs",
     "postgresql://me:sword@fish.com@db/runs": "postgresql://***@db/runs",
     "http://me:12/swordfish@127.0.0.1:5000": "http://***@127.0.0.1:5000",
+    "https://first.last:123/swordfish@example.com/x": "https://***@example.com/x",
+    "postgresql://me:12/swordfish@db/runs": "postgresql://***@db/runs",
     "http://me@example.com:sword/fish#?@localhost/x": "http://***@localhost/x",
     "http://localhost/x?api_key=swordfish": "http://localhost/x?api_key=***",
     "http://localhost/x?a=1&access_token=sword/fish&b=2": "http://localhost/x?a=1&access_token=***&b=2",

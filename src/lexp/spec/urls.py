@@ -9,6 +9,7 @@ _NO_PATH = re.compile(r"[^/]*(?=@)")
 _USER_AND_PASSWORD = re.compile(r"[^/:\[]*:.*(?=@)")
 # Hydra writes an override's : as \:.
 _HOST_AND_PORT = re.compile(r"(?P<host>[^/:@\\]+)\\?:\d{1,5}[/?#]")
+_SURELY_A_HOST = re.compile(r"localhost|[\d.]+|.+\.(com|org|net|io|co|ai|edu|local|internal)", re.IGNORECASE)
 _BEFORE_A_HOST = re.compile(
     r".*(?=@(localhost|\d+(\.\d+){3}|[\w.-]+\.[a-z]{2,}|[\w.-]+\\?:\d+)(?![\w.-]))", re.IGNORECASE
 )
@@ -34,8 +35,10 @@ def _end_of_credentials(url: str) -> int:
     if not (longest := _USER_AND_PASSWORD.match(url)):
         return _end_of(_NO_PATH.match(url))
     end = _end_of(_BEFORE_A_HOST.match(url))
-    if (address := _HOST_AND_PORT.match(url)) and (not end or "." in address["host"] or address["host"] == "localhost"):
-        return 0
+    if address := _HOST_AND_PORT.match(url):  # Or a user, and a password that opens with digits. In doubt, it is that.
+        is_path = not end and ("." in address["host"] or "/" not in url[longest.end() :])
+        if is_path or _SURELY_A_HOST.fullmatch(address["host"]):
+            return 0
     return _end_of(_NO_PATH.match(url, end)) if end else longest.end()
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from lexp.spec.schedule import rate_factor
 from lexp.spec.schema import Spec
 
@@ -27,7 +29,7 @@ class LearningRates:
             if group["lr"] != known:
                 self._left_at.setdefault(number, steps_done + 1)
             if number not in self._left_at:
-                group["lr"] = peak * factor
+                _set_rate(group, peak * factor)
         self._known = _rates_of(groups)
 
     def after_step(self, groups: Groups, step: int) -> float:
@@ -59,8 +61,13 @@ class LearningRates:
             self._known = _rates_of(groups)
             return
         for group, rate in zip(groups, state["current"], strict=True):
-            group["lr"] = rate
+            _set_rate(group, rate)
         self._known, self._left_at = list(state["known"]), dict(state["left_at"])
+
+
+def _set_rate(group: dict[str, Any], rate: float) -> None:
+    """Some optimizers, such as torchao's, need it to stay a tensor."""
+    group["lr"] = group["lr"].new_tensor(rate) if isinstance(group["lr"], Tensor) else rate
 
 
 def _rates_of(groups: Groups) -> list[float]:
