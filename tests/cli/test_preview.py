@@ -1,4 +1,5 @@
 import json
+import os
 
 
 def test_preview_shows_what_is_trained_and_what_is_lost(project):
@@ -17,3 +18,10 @@ def test_preview_shows_what_is_trained_and_what_is_lost(project):
 def test_a_broken_row_deep_in_a_file_stops_a_sweep_before_any_cell(project):
     project.write("rows.jsonl", '{"q": "a", "a": "b"}\n' * 2500 + "{oops}\n")
     assert "rows.jsonl, line 2501: not valid JSON" in project.refuse("-m model=tiny data.path=rows.jsonl batch=1,2")
+
+
+def test_a_terminal_that_lacks_a_character_gets_its_escape(project):
+    project.write("rows.csv", "q,a\nWhere,Łódź\nWhere else,Łódź\n")
+    running = project.spawn("preview model=tiny data.path=rows.csv", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert r"\u0141\xf3d\u017a" in running.communicate()[0]
+    assert running.returncode == 0

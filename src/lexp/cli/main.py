@@ -1,6 +1,7 @@
 """Dispatch a command, and turn how it ends into an exit status."""
 
 import importlib
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ MISTAKE, INTERRUPT = 2, 130
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For a terminal that lacks a character.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
             signal.signal(number, signal.default_int_handler)
