@@ -37,7 +37,8 @@ def fetch_model(model: ModelSpec, needs_tokenizer: bool = True) -> ModelFiles:
 def fetch_outline(model: ModelSpec, needs_tokenizer: bool = True) -> ModelFiles:
     """For a plan: no weights, and nothing at all if the model's architecture is written down."""
     files = _outline(model, needs_tokenizer)
-    if model.pretrained:  # With no weights to tell two models apart, their settings have to.
+    # With no weights and no commit to tell two models apart, their settings have to.
+    if model.pretrained and (files.revision is None or files.is_local):
         files.revision = f"{files.revision or 'outline'}-{digest([model.id, model.revision, model.architecture])[:16]}"
     return files
 
