@@ -47,10 +47,8 @@ class Exam:
         is_mostly_calls = all(2 * len({q.example for q in calls[name]}) >= len(asked[name]) for name in asked)
         asks_calls = spec.scorer == "tool_call" or (spec.scorer == "auto" and is_mostly_calls)
         self.questions = calls if asks_calls else {name: self._last_answers(split) for name, split in asked.items()}
-        for name in (name for name, questions in self.questions.items() if not questions):
-            raise InputError(
-                f"scorer=tool_call needs chats with tool calls, and the {asked[name].name} rows have none."
-            )
+        if lacking := [asked[name].name for name, questions in self.questions.items() if not questions]:
+            raise InputError(f"scorer=tool_call needs chats with tool calls, and the {lacking[0]} rows have none.")
         every = [question for questions in self.questions.values() for question in questions]
         self.scorer = "tool_call" if asks_calls else scorer_name(spec.scorer, [each.reference for each in every])
         self._score = load_scorer(self.scorer)
@@ -126,7 +124,7 @@ class Exam:
         return torch.from_numpy(split.pixels(examples)) if examples and split and split.images else None
 
     def _room(self, model: Any, questions: list[Question]) -> list[int]:
-        return [room_for(model, len(question.prompt), self.max_new_tokens) for question in questions]
+        return room_for(model, [question.prompt for question in questions], self.max_new_tokens)
 
     def _rounds(
         self, questions: list[Question], room: list[int], may_pad: bool, replicas: int
@@ -143,8 +141,8 @@ class Exam:
 
     def _last_answers(self, split: Split) -> list[Question]:
         questions = [self._question(*split.store.question(place), n) for n, place in enumerate(split.usable)]
-        for example in (question.example for question in questions if not question.prompt):
-            place = split.place(split.usable[example])
+        if unprompted := [question.example for question in questions if not question.prompt]:
+            place = split.place(split.usable[unprompted[0]])
             raise InputError(f"Accuracy needs a prompt and an answer, and {place} has no prompt.")
         return questions
 

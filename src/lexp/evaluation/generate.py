@@ -61,10 +61,10 @@ def _inputs(model: Any, ids: torch.Tensor, lengths: list[int]) -> dict[str, Any]
     }
 
 
-def room_for(model: Any, prompt_length: int, wanted: int) -> int:
-    """As many of the wanted new tokens as the model has positions for."""
-    limit = position_limit(find_transformer(model))
-    return max(0, min(wanted, limit - learned_prompt(model).length - prompt_length)) if limit else wanted
+def room_for(model: Any, prompts: Sequence[Sequence[int]], wanted: int) -> list[int]:
+    """After each prompt, as many of the wanted new tokens as the model has positions for."""
+    limit, learned = position_limit(find_transformer(model)), learned_prompt(model).length
+    return [max(0, min(wanted, limit - learned - len(prompt))) if limit else wanted for prompt in prompts]
 
 
 def pads_safely(model: Any) -> bool:

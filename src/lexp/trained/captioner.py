@@ -35,7 +35,7 @@ class Captioner:
     def caption(self, image: Image.Image, prompt: str | None, most: int | None) -> str:
         asked = self._saved.prompt if prompt is None else self._tokens_of(prompt)
         assert asked is not None
-        most = room_for(self._model, len(asked), most or 2 * self._saved.longest_answer)
+        (most,) = room_for(self._model, [asked], most or 2 * self._saved.longest_answer)
         pixels = torch.from_numpy(self._encoder.pixels(image))[None]
         (new,) = generate(self._model, self._placement, [asked], self._saved.stops, most, pixels=pixels)
         return decode(self._tokenizer, new).strip()
