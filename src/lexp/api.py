@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,7 @@ def run(*overrides: str | Sequence[str]) -> "DataFrame":
     """
     from lexp.cli.compose import composing
     from lexp.cli.launch import launch, open_sweep
+    from lexp.sweep.journal import member
     from lexp.sweep.summary import compare, write_report
     from lexp.utils.errors import InputError
     from lexp.utils.secrets import redact
@@ -34,30 +35,41 @@ def run(*overrides: str | Sequence[str]) -> "DataFrame":
                 display.say(f"The report is {page}")
     except InputError as mistake:
         raise InputError(redact(str(mistake))) from None
-    return _frame((outcome.folder, outcome.result) for outcome in outcomes)
+    as_asked = ((each.folder, member(each.cell).describe(each.result)) for each in outcomes)
+    return _frame(as_asked, sweep.journal.id)
 
 
-def load_results(*paths: str | PathLike[str]) -> "DataFrame":
+def load_results(
+    *paths: str | PathLike[str], name: str | None = None, sweep: str | None = None, source: str | None = None
+) -> "DataFrame":
     """Return a row for each finished cell at or below `paths` (by default `multirun`).
+
+    `name` keeps the cells of sweeps with that name, `sweep` those of one sweep (the start of its id, or `latest`), and
+    `source` the imports of one format. A path may also be `best`, `NAME/best` or the start of a cell's id.
 
     The columns are `status`, `error`, the settings (`method`, `batch`, `lora.rank`, ...), the metrics, what a search
     did (`lr_auto`, `only_timed`, `undecided`, `stopped_at_step`, `stopped_eval_loss`), `overrides`, `notes`,
-    `mlflow_run_id` and `folder`. Preference cells add `ranked_by` and `stopped_preference_error`.
+    `mlflow_run_id`, `folder`, `name`, `label`, `sweep` and `date` (its start, in UTC). Preference cells add
+    `ranked_by` and `stopped_preference_error`.
     A cell whose result is damaged has no row, and gives a warning.
     """
     from lexp.results.damage import left_out
-    from lexp.results.finding import scan_cells
+    from lexp.sweep.catalog import select
+    from lexp.sweep.lookup import find_cell
 
-    roots = [Path(path) for path in paths] or list(filter(Path.exists, [Path("multirun")]))
-    finished, damaged = scan_cells(roots)
+    usual = Path("multirun")
+    roots = [find_cell(fspath(path), usual).path for path in paths] or list(filter(Path.exists, [usual]))
+    finished, damaged, chosen = select(roots, name, sweep, source)
     for folder in damaged:
         warnings.warn(left_out(folder), stacklevel=2)
-    return _frame(finished.items())
+    return _frame(finished.items(), chosen.record.id if chosen else None)
 
 
-def _frame(cells: Iterable[tuple["CellFolder", "Result"]]) -> "DataFrame":
-    from pandas import DataFrame
+def _frame(cells: Iterable[tuple["CellFolder", "Result"]], sweep: str | None) -> "DataFrame":
+    """`sweep` is the one that selected the cells. Without it, each row names the sweep that trained it."""
+    from pandas import DataFrame, to_datetime
 
+    from lexp.results.labels import title_of
     from lexp.results.metrics import METRICS
     from lexp.results.ranking import ranking_columns
     from lexp.results.record import SEARCH_COLUMNS, search_columns
@@ -68,12 +80,18 @@ def _frame(cells: Iterable[tuple["CellFolder", "Result"]]) -> "DataFrame":
     metrics: dict[str, object] = dict.fromkeys(METRICS)
     ranking: dict[str, object] = {}
     about = ["overrides", "notes", "mlflow_run_id"]
+    where = ["folder", "name", "label", "sweep", "date"]
     for cell, result in cells:
         settings |= (own := flat_settings(result.spec))
         metrics |= result.metrics
         described = result.model_dump(include={"status", "error", *about})
         ranking |= (ranked := ranking_columns(result))
-        rows.append(described | own | result.metrics | search_columns(result) | ranked | {"folder": str(cell.path)})
-    columns = ["status", "error", *settings, *metrics, *SEARCH_COLUMNS, *ranking, *about, "folder"]
+        label = result.spec.get("label") or title_of(result)
+        values = str(cell.path), result.spec["name"], label, sweep or result.sweep, result.started_at
+        found = dict(zip(where, values, strict=True))
+        rows.append(described | own | result.metrics | search_columns(result) | ranked | found)
+    columns = ["status", "error", *settings, *metrics, *SEARCH_COLUMNS, *ranking, *about, *where]
     stopped = [name for name in (*SEARCH_COLUMNS, *ranking) if name.startswith("stopped_")]
-    return DataFrame(rows, columns=columns).astype(dict.fromkeys([*metrics, *stopped], float))
+    frame = DataFrame(rows, columns=columns).astype(dict.fromkeys([*metrics, *stopped, "date"], float))
+    frame["date"] = to_datetime(frame["date"], unit="s", utc=True)
+    return frame

@@ -1,8 +1,8 @@
 """A cell: settings resolved for this machine, with its inputs, identity and place on disk."""
 
-import re
 import time
 import uuid
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,17 @@ from typing import Any
 from lexp.cell.continuation import check_continuation
 from lexp.cell.identity import identity, lineage, recipe, user_code_digests
 from lexp.cell.legality import needs_reference, why_unsupported
+from lexp.cell.naming import existing_folder, folder_name, title_settings
 from lexp.cell.resolve import ignores, resolve
 from lexp.devices.machine import Device
 from lexp.inputs import Inputs
 from lexp.optim.capabilities import borrows_adams_rate
 from lexp.optim.schedule import pause_step
 from lexp.results.folder import CellFolder
+from lexp.results.labels import label
 from lexp.results.record import REVISION, Pause, Result
 from lexp.runtime.job import Job, JobKind, ReferenceTable
-from lexp.spec.keys import HOUSEKEEPING, SWEEP_WIDE
+from lexp.spec.keys import SWEEP_WIDE
 from lexp.spec.schema import Request
 from lexp.utils.digest import digest
 from lexp.utils.secrets import redact_override, redact_settings
@@ -26,15 +28,21 @@ from lexp.utils.secrets import redact_override, redact_settings
 HANDED_OVER = "Steps 1 to"
 """The start of the note on a checkpoint that came from another cell."""
 
-_MAX_NAME_LENGTH = 100
 _OPTIONAL_OUTPUTS = ("save_weights", "keep_checkpoints", "profile")
 _BASELINE_KEYS = {"task", "model", "vision", "data", "seq_len", "precision", "quantize", "scorer"}
 
 
 class Cell:
     def __init__(
-        self, request: Request, inputs: Inputs, device: Device, versions: dict[str, str], only_planned: bool = False
+        self,
+        request: Request,
+        inputs: Inputs,
+        device: Device,
+        versions: dict[str, str],
+        only_planned: bool = False,
+        swept: Collection[str] = (),
     ) -> None:
+        self._swept = swept
         self.request, self.asked = request, request.spec
         self.inputs = inputs
         self.versions = versions
@@ -70,10 +78,12 @@ class Cell:
 
     def folder(self) -> CellFolder:
         """The cell's folder, found by the identity that ends its name, whichever command first named it."""
-        ending = f"-{self.identity}"
-        if not (own := self.output_dir / (self._readable_name + ending)).is_dir():
-            own = next(self.output_dir.glob(f"*{ending}"), own)
-        return CellFolder(own)
+        found = existing_folder(self.output_dir, self.identity)
+        return CellFolder(found or self.output_dir / folder_name(self.spec.method.name, self._title, self.identity))
+
+    @cached_property
+    def _title(self) -> dict[str, str]:
+        return title_settings(self.request, self.overrides, self._swept)
 
     def finished_result(self) -> Result | None:
         """The stored `ok` result, if it can be reused."""
@@ -140,6 +150,7 @@ class Cell:
             timed_for=self.request.timed_for,
             cell=self.identity,
             lineage=self.lineage,
+            title=label(self._title),
             uid=earlier.uid if earlier else uuid.uuid4().hex,
             started_at=earlier.started_at if earlier else time.time(),
         )
@@ -191,13 +202,3 @@ class Cell:
     def config(self) -> dict[str, Any]:
         """The settings for `config.yaml`, where `lr` has `lr_scale` multiplied in."""
         return self.recorded_spec() | {"lr": float(f"{self.spec.learning_rate:.12g}"), "lr_scale": 1.0}
-
-    @cached_property
-    def _readable_name(self) -> str:
-        settings = dict(override.partition("=")[::2] for override in self.overrides)
-        for key in ("method", *HOUSEKEEPING):
-            settings.pop(key, None)
-        for key in (key for key in settings if settings[key].startswith("[")):
-            settings[key] = re.sub(r"[^\[,]*/(?![,\]])|/", "", settings[key])  # Each path of a list, by its end.
-        words = [self.spec.method.name, *(f"{k}={v.rstrip('/').rpartition('/')[2]}" for k, v in settings.items())]
-        return "_".join(re.sub(r"[^A-Za-z0-9=.-]+", "-", word).strip("-.") for word in words)[:_MAX_NAME_LENGTH]

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from lexp.cli.selection import CELL_HELP, add_output_dir, cell_path
 from lexp.inference.find import find_base_model, finished_cell
 from lexp.models.fetch import fetch_encoder, fetch_model
 from lexp.models.vision.decode import ImageError, open_image
@@ -15,11 +16,13 @@ from lexp.utils.printable import printable
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="lexp caption", description="Describe images with a trained model.")
-    parser.add_argument("cell", type=Path, metavar="CELL", help="a cell's folder, or one that lexp merge wrote")
+    parser.add_argument("cell", metavar="CELL", help=f"{CELL_HELP}, or a folder that lexp merge wrote")
     parser.add_argument("images", type=Path, nargs="+", metavar="IMAGE")
     parser.add_argument("--prompt", help="the text that follows the image; by default the one used in training")
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="by default twice the longest trained answer")
+    add_output_dir(parser)
     options = parser.parse_intermixed_args(arguments)
+    options.cell = cell_path(options.cell, options.output_dir)
     cell, result = (None, None) if (options.cell / "config.json").is_file() else finished_cell(options.cell)
     folder = cell.weights if cell else options.cell
     if (saved := saved_vision(folder)) is None:

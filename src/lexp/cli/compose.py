@@ -19,7 +19,8 @@ from omegaconf import DictConfig, OmegaConf, errors
 
 from lexp.cli import experiment
 from lexp.cli.conf_folders import ConfFolders
-from lexp.cli.overrides import Axis, for_hydra, option_name, parse_arguments, plain_values, to_text, unquote_literals
+from lexp.cli.overrides import for_hydra, option_name, parse_arguments, plain_values, to_text, unquote_literals
+from lexp.cli.selection import NamedCells
 from lexp.cli.yaml_files import OwnConfSource, check_interpolations, explain_interpolation
 from lexp.data.source_settings import source_metrics
 from lexp.results.metrics import METRICS, set_of
@@ -63,7 +64,7 @@ def composing(arguments: Sequence[str], config_dir: Path | None = None) -> Itera
     _register_with_hydra()
     with initialize_config_dir(str(folders.builtin), job_name="lexp", version_base="1.3"):
         try:
-            yield Composer(folders, parse_arguments(arguments, GlobalHydra.instance().config_loader()))
+            yield Composer(folders, arguments)
         finally:  # Hydra copies its whole store for each composition, so leftovers would slow all later ones.
             stored = ConfigStore.instance().repo.get("experiment", {})
             for name in [name for name in stored if _LOADED in name]:
@@ -106,8 +107,10 @@ def _as_input_errors() -> Iterator[None]:
 class Composer:
     """Expand a command's arguments and experiments into jobs, and each job into a validated `Request`."""
 
-    def __init__(self, folders: ConfFolders, axes: list[Axis]) -> None:
-        self._folders = folders
+    def __init__(self, folders: ConfFolders, arguments: Sequence[str]) -> None:
+        axes = parse_arguments(arguments, GlobalHydra.instance().config_loader())
+        self.arguments = list(arguments)
+        self._folders, self._named_cells = folders, NamedCells(arguments)
         self._experiments = [option_name(text) for a in axes if a.key == "experiment" for text in a.values]
         self.axes = [axis for axis in axes if not axis.is_hydra and axis.key != "experiment"]
         self.is_sweep = any(axis.is_sweep for axis in axes)
@@ -231,7 +234,7 @@ class Composer:
             spec.objective
         ):
             raise InputError(f"objective={spec.objective} is not a metric.{suggestion(spec.objective, metrics)}")
-        return Request(spec=spec, overrides=overrides, tunes=tunes, lr_auto=lr_auto)
+        return self._named_cells.resolve(Request(spec=spec, overrides=overrides, tunes=tunes, lr_auto=lr_auto))
 
     def _check_options(self, settings: list[tuple[str, str]]) -> None:
         for key, text in settings:

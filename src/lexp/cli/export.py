@@ -4,11 +4,12 @@ import argparse
 from pathlib import Path
 
 from lexp.cli.output import remark, write_output
+from lexp.cli.selection import add_selection, selected_runs
 from lexp.interop.base import FinishedCell
 from lexp.interop.exporting import export_files
 from lexp.interop.formats import FORMATS
 from lexp.report.comparison import Comparison, damage_warnings
-from lexp.report.entries import Run, load_cells
+from lexp.report.entries import Run
 from lexp.report.render import as_csv, as_markdown
 from lexp.results.labels import short_path
 from lexp.utils.errors import InputError
@@ -19,11 +20,11 @@ _TABLES = {"csv": as_csv, "markdown": as_markdown}
 def main(arguments: list[str]) -> int:
     about = "Write results in another tool's format, or their table as CSV or Markdown."
     parser = argparse.ArgumentParser(prog="lexp export", description=about)
-    parser.add_argument("paths", nargs="*", type=Path, default=[Path("multirun")], metavar="PATH")
+    add_selection(parser)
     parser.add_argument("--format", choices=[*_TABLES, *FORMATS], required=True)
     parser.add_argument("--out", metavar="PATH", help="a file, or a folder for several; by default, standard output")
     options = parser.parse_intermixed_args(arguments)
-    runs, unreadable = load_cells(options.paths)
+    runs, unreadable = selected_runs(options)
     damage = damage_warnings(runs, unreadable)
     for warning in damage:
         remark(f"Warning: {warning}")

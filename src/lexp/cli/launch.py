@@ -19,6 +19,7 @@ from lexp.cli.compose import CONFIG_NAME, Composer
 from lexp.cli.overrides import for_hydra, option_name, parse_arguments
 from lexp.compat.hydra import BUILT_IN_PLUGINS, Callbacks
 from lexp.display.display import Display
+from lexp.results.labels import distinguishing, typed_settings
 from lexp.results.ranking import criterion_of
 from lexp.results.units import show_duration
 from lexp.runtime.workers import Workers
@@ -61,10 +62,12 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
     if not choose_executor(composer, sweep):
         return False
     sweeper = composer.hydra_settings()["sweeper"]
+    sweep.journal.arguments = composer.arguments
     if sweeper["_target_"].startswith(BUILT_IN_PLUGINS) and not sweeper["params"]:
         _launch_cells(composer, sweep, tuner, task)
     else:
         _launch_sweeper(composer, sweep, task)
+    sweep.end()
     return True
 
 
@@ -113,6 +116,8 @@ def _launch_sweeper(composer: Composer, sweep: Sweep, task: _Task) -> None:
         params = [f"{key}={values}" for key, values in config.hydra.sweeper.params.items()]
         swept = {axis.key: axis.values for axis in (*parse_arguments(params, hydra.config_loader), *composer.axes)}
         check_cell_count(math.prod(map(len, swept.values())))
+    sweep.journal.draws_cells = True
+    sweep.swept = {*(config.hydra.sweeper.get("params") or ()), *(axis.key for axis in composer.axes if axis.is_sweep)}
     if sweep.executor.has_queue:
         composer.use_basic_launcher()  # The task function has each cell submitted, and waits for it.
     axes = [for_hydra(axis.key, ",".join(axis.values)) for axis in composer.axes]
@@ -124,6 +129,7 @@ def _launch_cells(composer: Composer, sweep: Sweep, tuner: BatchTuner, task: _Ta
     """Run a grid or a search. Hydra's basic sweeper takes no list of cells, and checks none before the first runs."""
     requests, jobs = composer.listed_requests(), composer.jobs()
     check_search(requests)
+    sweep.swept = distinguishing([typed_settings(request.overrides) for request in requests])[0].keys()
     sweep.budget = requests[0].spec.budget or math.inf
     try:
         requests = tuner.resolve_auto(requests)

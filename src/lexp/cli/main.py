@@ -16,14 +16,21 @@ SUBCOMMANDS = {
     "plan": "predict each cell's memory and time, with no weights and no GPU",
     "tune": "find the fastest micro-batch and memory options that fit",
     "preview": "show examples as tokenised, and which tokens are trained",
+    "ls": "list the sweeps, or one sweep's cells",
+    "show": "show a cell's settings, metrics, notes and answers",
+    "chat": "talk to a trained cell",
+    "eval": "score trained cells, or any model, without training",
     "report": "write one HTML page that compares results",
     "import": "read other tools' logs into results and MLflow",
     "export": "write results in another tool's format, or their table as CSV or Markdown",
     "merge": "write a standalone model from a cell's adapter",
     "caption": "describe images with a cell that was trained on them",
+    "register": "log a cell's model to MLflow, and register it",
+    "clean": "show the disk space that could be freed, and free it when told",
     "sync": "deliver to MLflow whatever results it lacks",
     "ui": "open MLflow's UI on this folder's runs",
 }
+_MODULES = {"import": "import_logs", "eval": "evaluate"}
 
 _EXIT_MISTAKE, _EXIT_INTERRUPTED = 2, 130
 
@@ -60,4 +67,4 @@ def _choose(arguments: list[str]) -> tuple[str, list[str]]:
     if word not in SUBCOMMANDS:
         hint = suggestion(word, SUBCOMMANDS) or " Settings are written KEY=VALUE; see lexp --help."
         raise InputError(f"Unknown command '{word}'.{hint}")
-    return "import_logs" if word == "import" else word, rest
+    return _MODULES.get(word, word), rest

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from lexp.cli.output import say
+from lexp.cli.selection import CELL_HELP, add_output_dir, cell_path
 from lexp.inference.find import find_base_model, finished_cell
 from lexp.models.libraries import without_deepspeed
 from lexp.models.prequantised import BNB_FORMATS, stored_format
@@ -20,7 +21,7 @@ _NOTABLE_LOSS_INCREASE = 0.005
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="lexp merge", description="Merge a cell's adapter into its base model.")
-    parser.add_argument("cell", type=Path, metavar="CELL", help="a cell's folder")
+    parser.add_argument("cell", metavar="CELL", help=CELL_HELP)
     parser.add_argument("out", type=Path, metavar="OUT", help="a new folder for the model")
     parser.add_argument(
         "--base",
@@ -30,8 +31,9 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("--fp32", action="store_true", help="merge in fp32, whatever precision the cell trained in")
     parser.add_argument("--no-eval", dest="evaluate", action="store_false", help="do not measure the held-out loss")
+    add_output_dir(parser)
     options = parser.parse_args(arguments)
-    cell, result = finished_cell(options.cell)
+    cell, result = finished_cell(cell_path(options.cell, options.output_dir))
     spec, out = keys.validate(result.spec), options.out.absolute()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{options.out} exists and is not an empty folder. Name a new one.")

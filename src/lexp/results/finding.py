@@ -1,6 +1,5 @@
 """Find the cells below a folder."""
 
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -37,11 +36,10 @@ def readable_cells(path: Path) -> Iterator[tuple[CellFolder, Result]]:
 def scan_cells(paths: Iterable[Path]) -> tuple[dict[CellFolder, Result], list[CellFolder]]:
     """Return the finished cells with their results, and the cells whose result is damaged.
 
-    A cell that a rerun replaced counts only if it is named itself. Trials count only if there is nothing else, except
-    those that a search timed in place of training.
+    Trials count only if there is nothing else, except those that a search timed in place of training.
     """
     finished, damaged = {}, []
-    for folder in dict.fromkeys(_current_cells(paths)):
+    for folder in current_cells(paths):
         if (result := folder.result()) and result.spec:
             finished[folder] = result
         elif has_damaged_result(folder):
@@ -50,11 +48,14 @@ def scan_cells(paths: Iterable[Path]) -> tuple[dict[CellFolder, Result], list[Ce
     return no_trials or finished, damaged
 
 
-def _current_cells(paths: Iterable[Path]) -> Iterator[CellFolder]:
+def current_cells(paths: Iterable[Path]) -> list[CellFolder]:
+    """The cells at or below `paths`, each once. One that a rerun replaced counts only if it is named itself."""
+    found: dict[CellFolder, None] = {}
     for path in paths:
         if not path.exists():
             raise InputError(f"{path}: no such folder. Name the folder that holds the results.")
         root = (path.parent if path.name == "result.json" else path).resolve()
         for folder in find_cells(root):
-            if folder.path == root or not re.search(r"\.earlier-\d+$", folder.path.name):
-                yield folder
+            if folder.path == root or not folder.is_set_aside:
+                found[folder] = None
+    return list(found)

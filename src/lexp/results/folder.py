@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from dataclasses import dataclass
 from itertools import count
@@ -90,20 +91,24 @@ class CellFolder:
         names = (self.path.with_name(f"{self.path.name}.earlier-{n}") for n in count(1))
         return self.path.rename(next(name for name in names if not name.exists()))
 
+    @property
+    def is_set_aside(self) -> bool:
+        return bool(re.search(r"\.earlier-\d+$", self.path.name))
+
     def result(self) -> Result | None:
-        return _read(self.result_file, Result)
+        return read_record(self.result_file, Result)
 
     def progress(self) -> Progress | None:
-        return _read(self.progress_file, Progress)
+        return read_record(self.progress_file, Progress)
 
     def held_out(self) -> HeldOutLosses | None:
-        return _read(self.held_out_file, HeldOutLosses)
+        return read_record(self.held_out_file, HeldOutLosses)
 
     def scores(self) -> Scores | None:
-        return _read(self.scores_file, Scores)
+        return read_record(self.scores_file, Scores)
 
     def baseline(self) -> Baseline | None:
-        return _read(self.baseline_file, Baseline)
+        return read_record(self.baseline_file, Baseline)
 
     def record(self) -> Result | None:
         """Return the result, or the draft of an unfinished cell."""
@@ -130,7 +135,7 @@ def cell_lock(output_dir: Path, cell: str) -> BaseFileLock:
     return FileLock(output_dir / ".locks" / f"{cell}.lock")
 
 
-def _read(path: Path, kind: type[Record]) -> Record | None:
+def read_record(path: Path, kind: type[Record]) -> Record | None:
     try:
         content = json.loads(path.read_bytes())
         _refuse_newer(path, content)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from lexp.results.record import Result
+from lexp.spec.keys import HOUSEKEEPING
 from lexp.utils.printable import printable
 
 
@@ -25,6 +27,13 @@ def typed_settings(overrides: Sequence[str], own_label: str | None = None) -> di
         return typed
     swept = {key: typed[key] for key in ("lr_scale", "seed") if key in typed}
     return {"label": " ".join(own_label.splitlines())} | swept
+
+
+def title_of(result: Result) -> str:
+    """The cell's title. An import, or a result of lexp 0.2, has none, and is known by its label or its overrides."""
+    shown = [override for override in result.overrides if override.partition("=")[0] not in HOUSEKEEPING]
+    title = result.title or label(typed_settings(shown, result.spec.get("label")))
+    return title or result.source or f"method={result.spec['method']['name']}"
 
 
 def short_path(path: Path) -> str:

@@ -70,6 +70,10 @@ class Result(BaseModel):
     """The identity, leaving out the number of devices."""
     uid: str = ""
     """Stays when a cell is retried or resumed, and changes when it is rerun."""
+    sweep: str | None = None
+    """The id of the sweep that trained it."""
+    title: str | None = None
+    """Its label, or what told it from the other cells of that sweep."""
     mlflow_run_id: str | None = None
     started_at: float | None = None
     ended_at: float | None = None

@@ -15,6 +15,7 @@ GROUPS = ("task", "method", "optimizer", "precision", "strategy", "hardware", "m
 SWEEP_WIDE = ("search", "budget", "paused_disk")
 """Keys that have one value for all the cells of a sweep."""
 HOUSEKEEPING = {"name", "label", "output_dir", "objective", "rerun", "timeout", "loggers"} | {
+    "tags",
     "hang_timeout",
     "log_every",
     "side_by_side",

@@ -109,6 +109,7 @@ class Spec(Section):
     save_weights: bool = setting(True, "False saves no trained weights, for speed sweeps.")
     name: Annotated[str, Field(min_length=1)] = setting("lexp", "The MLflow experiment.")
     label: str | None = setting(None, "The cell's name in tables, in place of its overrides.")
+    tags: dict[str, str | int | float | bool] = setting({}, "Tags for the MLflow run, such as `tags.team=nlp`.")
     output_dir: str = setting("multirun", "Where cells go.")
     objective: str = setting(
         "auto", "The metric returned to Hydra's sweepers; `auto` is the one that `lr` is tuned on."

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +36,7 @@ from lexp.sweep.executors.base import Executor
 from lexp.sweep.executors.local import LocalExecutor
 from lexp.sweep.executors.slurm_queue import is_queued
 from lexp.sweep.handover import take_over_checkpoint
+from lexp.sweep.journal import Journal
 from lexp.sweep.outdated import check_earlier_result
 from lexp.tracking.forwarder import Forwarder
 from lexp.utils.errors import InputError
@@ -71,6 +72,9 @@ class Sweep:
         self.budget = math.inf
         """Seconds from the sweep's start, after which nothing trains."""
         self.ran_out_of_time = False
+        self.journal = Journal()
+        self.swept: Collection[str] = ()
+        """The keys whose values differ among the cells, which then name them."""
         self._started_at = time.monotonic()
         self._inputs, self._preparer = InputFinder(), Preparer(workers)
         self.forecaster = Forecaster(workers, self._preparer)
@@ -117,6 +121,7 @@ class Sweep:
         for output_dir in {cell.output_dir for cell in self._cells.values()}:
             _make_output_dir(output_dir)
             deliver_backlog(output_dir, self.forwarder)
+        self.journal.record(self._cells.values())
         for warning in disk_warnings(prepared):
             self.display.warn(warning)
         self.display.waiting("Predicting each cell's memory")
@@ -137,8 +142,15 @@ class Sweep:
 
     def run(self, request: Request) -> Result:
         self._check_processes(request)  # A sweeper plugin's cells are not planned.
+        cell = self._cell(request)
+        _make_output_dir(cell.output_dir)
+        self.journal.record(self._cells.values())
         self.run_all([request])
-        return self._outcomes[self._cell(request).key].result
+        return self._outcomes[cell.key].result
+
+    def end(self) -> None:
+        """Record that every cell has had its turn."""
+        self.journal.record(self._cells.values(), has_ended=not self.ran_out_of_time)
 
     def run_all(self, requests: Sequence[Request]) -> None:
         self._run([cell for cell in dict.fromkeys(map(self._cell, requests)) if cell.key not in self._outcomes])
@@ -177,7 +189,8 @@ class Sweep:
     def cell_for(self, request: Request) -> Cell:
         """Build the cell for a request, but leave it out of this sweep's cells."""
         spec = request.spec
-        return Cell(request, self._inputs.inputs(spec), self.executor.device_for(spec), self.workers.machine.versions)
+        inputs, device = self._inputs.inputs(spec), self.executor.device_for(spec)
+        return Cell(request, inputs, device, self.workers.machine.versions, swept=self.swept)
 
     def _cell(self, request: Request) -> Cell:
         cell = self.cell_for(request)
@@ -367,7 +380,7 @@ class Sweep:
         folder.reserve_space()
         atomic.write_text(folder.config_file, yaml.safe_dump(cell.config(), sort_keys=False))
         draft = cell.draft(earlier)
-        draft.predicted_bytes = forecast.parts
+        draft.sweep, draft.predicted_bytes = self.journal.id, forecast.parts
         draft.measure({"memory_predicted_bytes": forecast.peak or None})
         in_this_sweep = {other.identity for other in self._cells.values()}
         if not cell.why_unsupported and (note := take_over_checkpoint(cell, folder, in_this_sweep, self._preparer)):

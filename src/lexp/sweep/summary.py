@@ -58,6 +58,8 @@ def _write_and_attach(comparison: Comparison, forwarder: Forwarder, invocation: 
     page.parent.mkdir(exist_ok=True)
     with cell_lock(output_dir, page.stem):
         atomic.write_text(page, render_page(comparison, invocation=invocation))
+    if len(cells) == 1:  # Its run says all that the page does.
+        return page
     # If another sweep is training that cell again, this page no longer describes it.
     with suppress(Timeout), cell_lock(output_dir, best.result.cell).acquire(timeout=_LOCK_WAIT_SEC):
         with atomic.replacing(best.folder.report_file) as scratch:

@@ -11,12 +11,12 @@ from mlflow.exceptions import MlflowException
 
 from lexp.results import lines
 from lexp.results.folder import CellFolder
-from lexp.results.labels import label, typed_settings
+from lexp.results.labels import title_of
 from lexp.results.lines import Tail
 from lexp.results.metrics import STEP_PREFIX
 from lexp.results.ranking import criterion_of
 from lexp.results.record import Result
-from lexp.spec.keys import HOUSEKEEPING, flat_settings, flatten
+from lexp.spec.keys import flat_settings, flatten
 from lexp.tracking.store import EXPERIMENT_TAGS
 
 _UID_TAG = "lexp.uid"
@@ -125,7 +125,7 @@ class Delivery:
             started = int((record.started_at or time.time()) * 1000)
             if run is not None:
                 started += 1  # So that a search finds this run before the deleted one.
-            run = client.create_run(self._experiment_id(), started, {_UID_TAG: record.uid}, _run_name(record))
+            run = client.create_run(self._experiment_id(), started, {_UID_TAG: record.uid}, title_of(record)[:250])
         run_id = run.info.run_id
         client.update_run(run_id, status="RUNNING")
         # A resumed cell repeats the steps since its checkpoint, which MLflow already has.
@@ -158,12 +158,6 @@ def _valid_name(name: str) -> str:
     """Replace the characters that MLflow forbids in a name, and anything that reads as a relative path."""
     parts = [part.strip(".") or "_" for part in re.sub(r"[^\w/.\- :]", "_", name).split("/")]
     return "/".join(parts)[:250]
-
-
-def _run_name(record: Result) -> str:
-    shown = [override for override in record.overrides if override.partition("=")[0] not in HOUSEKEEPING]
-    name = label(typed_settings(shown, record.spec.get("label")))
-    return name[:250] or record.source or f"method={record.spec['method']['name']}"
 
 
 def _params(record: Result) -> dict[str, str]:

@@ -1,0 +1,51 @@
+"""Keep a running sweep's record up to date."""
+
+import time
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from lexp.cell.cell import Cell
+from lexp.results.folder import cell_lock
+from lexp.results.sweeps import Member, SweepRecord, read_sweep, write_sweep
+from lexp.utils.digest import digest
+from lexp.utils.secrets import redact_override
+
+_DESCRIBING = ("name", "label", "tags", "search")
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.id: str | None = None
+        """None until the first cells are known."""
+        self.arguments: Sequence[str] = ()
+        self.draws_cells = False
+        """Whether a sweeper plugin chooses the cells one at a time, so that the first says little of the rest."""
+        self.records: dict[Path, SweepRecord] = {}
+        """By output folder."""
+        self._recorded = 0
+
+    def record(self, cells: Collection[Cell], has_ended: bool = False) -> None:
+        """Store the sweep's cells so far. Those that the same sweep had on an earlier run stay."""
+        if not cells or (len(cells) == self._recorded and not has_ended):
+            return
+        arguments = [redact_override(word) for word in self.arguments]
+        asked = sorted((cell.identity, cell.spec.name, cell.spec.search, cell.request.lr_auto) for cell in cells)
+        self.id = self.id or digest([asked, self.draws_cells and arguments])[:8]
+        for output_dir in {cell.output_dir for cell in cells}:
+            members = {cell.identity: member(cell) for cell in cells if cell.output_dir == output_dir}
+            with cell_lock(output_dir, f"sweep-{self.id}"):
+                earlier = read_sweep(output_dir, self.id)
+                self.records[output_dir] = record = SweepRecord(
+                    id=self.id,
+                    arguments=arguments,
+                    last_run_at=time.time(),
+                    has_ended=has_ended,
+                    cells=(earlier.cells if earlier else {}) | members,
+                )
+                write_sweep(output_dir, record)
+        self._recorded = len(cells)
+
+
+def member(cell: Cell) -> Member:
+    spec = cell.recorded_spec()
+    return Member(overrides=cell.overrides, settings={key: spec[key] for key in _DESCRIBING})
