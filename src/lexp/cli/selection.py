@@ -43,11 +43,15 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--source", help="only the imports of one format, such as peft, or lexp's own: lexp")
 
 
+def selected_paths(options: argparse.Namespace) -> list[Path]:
+    return [cell_path(str(path), _DEFAULT) for path in options.paths]
+
+
 def selected_runs(options: argparse.Namespace) -> tuple[list["Run"], list[CellFolder]]:
     """The finished cells that `add_selection`'s arguments choose, and those whose result is damaged."""
     from lexp.report.entries import Run
 
-    paths = [cell_path(str(path), _DEFAULT) for path in options.paths]
+    paths = selected_paths(options)
     finished, damaged, sweep = select(paths, options.name, options.sweep, options.source)
     if not finished:
         where = f"sweep {sweep.record.id}" if sweep else ", ".join(map(str, paths))

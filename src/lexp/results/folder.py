@@ -91,6 +91,11 @@ class CellFolder:
         names = (self.path.with_name(f"{self.path.name}.earlier-{n}") for n in count(1))
         return self.path.rename(next(name for name in names if not name.exists()))
 
+    @classmethod
+    def holding(cls, path: Path) -> "CellFolder":
+        """The cell at `path`, or the one whose weights, result or settings it names."""
+        return cls(path.parent if path.name in ("weights", "result.json", "config.yaml") else path)
+
     @property
     def is_set_aside(self) -> bool:
         return bool(re.search(r"\.earlier-\d+$", self.path.name))

@@ -1,4 +1,6 @@
-"""Format sizes, counts and durations for display."""
+"""Format sizes, counts, durations and dates for display."""
+
+from datetime import UTC, datetime
 
 
 def show_bytes(size: float) -> str:
@@ -31,3 +33,12 @@ def show_duration(seconds: float) -> str:
     if hours:
         return f"{hours}h {minutes:02}m"
     return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+
+
+def show_date(timestamp: float) -> str:
+    """In local time, to the minute."""
+    return f"{datetime.fromtimestamp(timestamp):%Y-%m-%d %H:%M}"
+
+
+def iso_date(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp, UTC).isoformat(timespec="seconds")

@@ -7,11 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from filelock import Timeout
+
 from lexp.results.damage import has_damaged_result
 from lexp.results.finding import current_cells, scan_cells
-from lexp.results.folder import CellFolder
+from lexp.results.folder import CellFolder, cell_lock
 from lexp.results.record import Result
 from lexp.results.sweeps import Member, SweepRecord, read_sweeps
+from lexp.sweep.executors.slurm_queue import is_queued
 from lexp.utils.digest import digest
 from lexp.utils.errors import InputError, suggestion
 
@@ -41,7 +44,7 @@ class StoredSweep:
         return replace(self, record=self.record.model_copy(update={"cells": cells}), folders=folders)
 
 
-def list_sweeps(paths: Sequence[Path], name: str | None = None) -> list[StoredSweep]:
+def list_sweeps(paths: Sequence[Path]) -> list[StoredSweep]:
     """The sweeps that have a cell at or below `paths`, with the one that ran last at the end."""
     by_parent: dict[Path, dict[str, CellFolder]] = {}
     for folder in current_cells(paths):
@@ -52,8 +55,7 @@ def list_sweeps(paths: Sequence[Path], name: str | None = None) -> list[StoredSw
         sweeps += [StoredSweep(each, {c: folders[c] for c in each.cells if c in folders}) for each in records]
         recorded = {cell for record in records for cell in record.cells}
         sweeps += _by_name({cell: folder for cell, folder in folders.items() if cell not in recorded})
-    parts = sweeps if name is None else [sweep.named(name) for sweep in sweeps]
-    return sorted((sweep for sweep in parts if sweep.folders), key=lambda sweep: sweep.record.last_run_at)
+    return sorted((sweep for sweep in sweeps if sweep.folders), key=lambda sweep: sweep.record.last_run_at)
 
 
 def _identity(folder: CellFolder) -> str:
@@ -104,21 +106,52 @@ def select(
     """The cells at or below `paths` that match all that is given. The `source` of lexp's own is `lexp`."""
     if name is None and sweep is None and source is None:
         return Selection(*scan_cells(paths))
+    sweeps = select_sweeps(paths, name, sweep, source)
+    finished = {folder: result for each in sweeps for folder, result in each.results.items()}
+    others = dict.fromkeys(folder for each in sweeps for folder in each.folders.values() if folder not in finished)
+    return Selection(finished, list(filter(has_damaged_result, others)), None if sweep is None else sweeps[0])
+
+
+def select_sweeps(
+    paths: Sequence[Path], name: str | None = None, sweep: str | None = None, source: str | None = None
+) -> list[StoredSweep]:
     sweeps = list_sweeps(paths)
     if name is not None:
         _check_known("name", name, [each for stored in sweeps for each in stored.record.names])
-        sweeps = [each.named(name) for each in sweeps if name in each.record.names]
+        sweeps = [part for each in sweeps if (part := each.named(name)).folders]
     if source is not None:
         _check_known("source", source, [each.source or "lexp" for each in sweeps])
         sweeps = [each for each in sweeps if (each.source or "lexp") == source]
-    chosen = find_sweep(sweeps, sweep) if sweep is not None else None
-    sweeps = [chosen] if chosen else sweeps
-    finished = {folder: result for each in sweeps for folder, result in each.results.items()}
-    others = dict.fromkeys(folder for each in sweeps for folder in each.folders.values() if folder not in finished)
-    return Selection(finished, list(filter(has_damaged_result, others)), chosen)
+    return sweeps if sweep is None else [find_sweep(sweeps, sweep)]
 
 
 def _check_known(what: str, wanted: str, known: Sequence[str]) -> None:
     if wanted not in known:
         others = f" These have {', '.join(dict.fromkeys(known))}." if known else ""
         raise InputError(f"No results have the {what} '{wanted}'.{others}")
+
+
+def is_running(folder: CellFolder, record: Result) -> bool:
+    """Whether a sweep, or a Slurm job, is at work on the cell."""
+    if folder.result_file.exists():
+        return is_queued(folder)
+    try:
+        with cell_lock(folder.path.parent, record.cell).acquire(blocking=False):
+            return is_queued(folder)
+    except Timeout:
+        return True
+    except OSError:  # The folder is read-only.
+        return False
+
+
+def state_of(folder: CellFolder | None, record: Result | None) -> str:
+    """A cell's status, or else why it has no result."""
+    if folder is None:
+        return "not started"
+    if record is None or not record.spec:
+        return "damaged"
+    if is_running(folder, record):
+        return "running"
+    if record.status == "pruned" and record.undecided:
+        return "paused"
+    return "only timed" if record.status == "ok" and record.timed_for else record.status

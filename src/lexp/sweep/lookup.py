@@ -56,17 +56,18 @@ def is_hub_id(text: str, output_dir: Path) -> bool:
     return not any(best[1] in (LATEST, *each.names) or each.id.startswith(best[1]) for each in records)
 
 
-def comparison_of(sweep: StoredSweep) -> "Comparison":
+def comparison_of(sweep: StoredSweep) -> "Comparison | None":
+    """None if no cell has finished."""
     # Imported late, since SciPy would slow every mistake's message.
     from lexp.report.comparison import Comparison
     from lexp.report.entries import Run
 
-    return Comparison(Run(*cell) for cell in sweep.results.items())
+    return Comparison(Run(*cell) for cell in sweep.results.items()) if sweep.results else None
 
 
 def winner(sweep: StoredSweep) -> tuple[CellFolder, str]:
     """The folder and label of the sweep's top row in quality. Of several seeds it is the first, not the luckiest."""
-    comparison = comparison_of(sweep) if sweep.results else None
+    comparison = comparison_of(sweep)
     if comparison is None or not comparison.ranking:
         why = (comparison and comparison.why_unranked) or "none of its cells has trained to the end"
         raise InputError(
