@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 # All that follows ://, up to a space or the next URL.
@@ -92,13 +92,19 @@ def _is_secret_parameter(found: re.Match[str]) -> bool:
     return is_secret(name) or bool(_SECRET_PARAMETER.search(name))
 
 
-def _in_environment() -> list[str]:
-    return [value for name, value in os.environ.items() if is_secret(name)]
+def _in_environment() -> tuple[str, ...]:
+    return tuple(os.environ.get(name, "") for name in filter(is_secret, os.environ))
 
 
 def redact(text: str, also: Iterable[str] = ()) -> str:
     """Hide credentials in URLs, hub tokens, the values of secret environment variables, and `also`."""
-    return _redact_text(text, [*_in_environment(), *also])
+    return _redact_text(text, (*_in_environment(), *also))
+
+
+@lru_cache(maxsize=1024)
+def _redact_setting(text: str, secrets: tuple[str, ...]) -> str:
+    """Cached, since a sweep's cells share most of their values."""
+    return _redact_text(text, secrets)
 
 
 def _redact_text(text: str, secrets: Iterable[str]) -> str:
@@ -131,7 +137,7 @@ def redact_settings(settings: Any) -> Any:
             }
         if isinstance(value, list):
             return list(map(redacted, value))
-        return _redact_text(value, secrets) if isinstance(value, str) else value
+        return _redact_setting(value, secrets) if isinstance(value, str) else value
 
     return redacted(settings)
 
@@ -141,4 +147,5 @@ def redact_override(override: str) -> str:
     if is_secret(key):
         return f"{key}={HIDDEN}"
     entries = _ENTRY.finditer(override) if override.startswith((f"{key}={{", f"{key}=[")) else ()
-    return redact(_hide_values(override, (entry for entry in entries if is_secret(entry["name"]))))
+    hidden = _hide_values(override, (entry for entry in entries if is_secret(entry["name"])))
+    return _redact_setting(hidden, _in_environment())

@@ -68,8 +68,9 @@ class LocalExecutor(Executor):
 
 def _concurrency(spec: Spec, device: Device) -> int:
     """How many such cells may run at once. Of accelerators, only NVIDIA's can be told apart and seen to be free."""
-    slots = len(_cores()) if device.kind == "cpu" else len(device.uuids) or 1
-    return min(spec.side_by_side, slots) if spec.ranks == 1 else 1
+    if spec.side_by_side == 1 or spec.ranks > 1:
+        return 1
+    return min(spec.side_by_side, len(_cores()) if device.kind == "cpu" else len(device.uuids) or 1)
 
 
 def free_slot(device: Device, slots: int) -> Slot | None:
