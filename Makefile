@@ -44,6 +44,7 @@ oldest: .venv-oldest/.installed
 
 stress: install
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/stress.py
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/stress_race.py
 
 lint: install
 	$(BIN)/ruff check .

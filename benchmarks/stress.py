@@ -9,13 +9,11 @@ import subprocess
 import sys
 import tempfile
 import time
-import uuid
 from collections import Counter
-from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
 
-import psutil
+from killed_sweep import Sweep
 from rich.console import Console
 
 from lexp.cli.compose import composing
@@ -25,52 +23,7 @@ from lexp.sweep import runner
 
 _STEPS = 6
 _CELL = [f"steps={_STEPS}", "model=tiny", "checkpoint_every=2", "data.eval_size=4"]
-_MARK = "LEXP_STRESS"
-_LOOK_EVERY_SEC = 0.02
 _SWEEPS_SHARE = 0.2
-
-
-class Sweep:
-    """One command, started again whenever it has ended."""
-
-    def __init__(self, folder: Path, cells: int) -> None:
-        self.folder, self.mark = folder, uuid.uuid4().hex
-        self._arguments = ["-m", *_CELL, "method=lora,full", f"seed=range({cells // 2})"]
-        self.memory: list[list[tuple[int, int]]] = []
-        """For each start, the finished cells and the commanding process's resident bytes."""
-        self.start()
-
-    def start(self) -> None:
-        with (self.folder / "output.txt").open("a") as output:
-            command, environment = [sys.executable, "-m", "lexp", *self._arguments], os.environ | {_MARK: self.mark}
-            self.process = psutil.Popen(command, cwd=self.folder, env=environment, stdout=output, stderr=output)
-        self.memory.append([])
-
-    def worker(self) -> psutil.Process | None:
-        """The one that is training a cell."""
-        if not any(self.folder.glob("multirun/*/progress.json")):
-            return None
-        with suppress(psutil.Error, OSError):
-            for server in self.process.children():
-                for worker in server.children():
-                    if "multirun" in str(Path(f"/proc/{worker.pid}/fd/1").readlink()):
-                        return worker
-        return None
-
-    def look(self) -> int:
-        """How many cells have a result."""
-        time.sleep(_LOOK_EVERY_SEC)
-        done, samples = len(list(self.folder.glob("multirun/*/result.json"))), self.memory[-1]
-        if self.process.poll():
-            self.start()
-        elif (not samples or samples[-1][0] < done) and self.worker():
-            with suppress(psutil.Error):
-                samples.append((done, self.process.memory_info().rss))
-        return done
-
-    def strays(self) -> list[int]:
-        marked = psutil.process_iter(["environ"])
-        return [process.pid for process in marked if (process.info["environ"] or {}).get(_MARK) == self.mark]
 
 
 def kill_at_random(sweep: Sweep, cells: int, kills: int, draw: random.Random) -> Counter[str]:
@@ -86,10 +39,7 @@ def kill_at_random(sweep: Sweep, cells: int, kills: int, draw: random.Random) ->
             if sweep.look() < after or not sweep.worker():
                 continue
             time.sleep(draw.uniform(0, 1.5 if victim == "sweep" else 0.7))
-            with suppress(psutil.Error, OSError):
-                if process := sweep.process if victim == "sweep" else sweep.worker():
-                    process.kill()
-                    killed[victim] += 1
+            killed[victim] += sweep.kill(victim)
     return killed
 
 
@@ -130,7 +80,7 @@ def time_a_large_folder(folder: Path, total: int) -> None:
     for what, command in {f"Resuming a sweep of {total:,}": ["-m", *arguments], "A report on all": ["report"]}.items():
         started = time.perf_counter()
         subprocess.run([sys.executable, "-m", "lexp", *command], check=True, capture_output=True)
-        print(f"{what}: {time.perf_counter() - started:.0f} s.")
+        print(f"{what}: {time.perf_counter() - started:.1f} s.")
 
 
 def main() -> None:
@@ -143,14 +93,9 @@ def main() -> None:
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     folder = Path(tempfile.mkdtemp(prefix="lexp-stress-"))
     print(f"Working in {folder}, which stays if a check fails.", flush=True)
-    sweep = Sweep(folder, options.cells)
-    try:
+    with Sweep(folder, ["-m", *_CELL, "method=lora,full", f"seed=range({options.cells // 2})"]) as sweep:
         killed = kill_at_random(sweep, options.cells, options.kills, random.Random(options.seed))
-        while sweep.process.poll() != 0:
-            sweep.look()
-    finally:
-        if sweep.process.poll() is None:
-            sweep.process.kill()
+        sweep.finish()
     print(f"Killed {killed['worker']} workers, and the sweep {killed['sweep']} times.")
     check(sweep, options.cells)
     time_a_large_folder(folder, options.results)

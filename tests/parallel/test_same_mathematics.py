@@ -66,6 +66,14 @@ def test_every_strategy_on_gpus(project, method):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_data_tensor_and_pipeline_parallel_together(project, method):
+    layouts = [f"devices=8 tp=2 pp=2 strategy={strategy}" for strategy in ("ddp", "fsdp")]
+    _, cells = compare(project, layouts, f"method={method}")
+    assert [len(cell.result["ranks"]) for cell in cells] == [8, 8]
+
+
+@pytest.mark.exhaustive
 def test_qlora(project):
     compare(project, [DDP, FSDP, Z2, Z3, PP], "method=qlora")
 

@@ -158,6 +158,15 @@ def test_a_search_ends_the_same_after_a_kill(project, warm_start):
     assert_same_search(project)
 
 
+def test_a_search_retries_a_killed_cell_before_it_decides(project):
+    project.with_faults()
+    command = f"{LISTED} search=race {fault('kill', armed_by='armed')}"
+    search_straight(project, command)
+    project.write("armed", "3")
+    assert "killed by SIGKILL" in project.succeed(command).err
+    assert_same_search(project)
+
+
 @pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "how",

@@ -156,7 +156,7 @@ class RaceDriver:
             raise
 
     def measure(self, runs: Sequence[RunKey], share: float) -> list[Observation]:
-        waiting = list(runs)
+        waiting, retried = list(runs), set[RunKey]()
         while waiting:
             self._display.next_round(_title(waiting, share), self._live_settings("In the race") + self._time_left())
             requests = [self._request(run) for run in waiting]
@@ -169,7 +169,10 @@ class RaceDriver:
             moved = {s for s, _, _ in stuck if self._variant[s] + 1 < len(self._raced[s].variants)}
             for setting in moved:
                 self._variant[setting] += 1
-            waiting = [run for run in stuck if run.setting in moved]
+            # To go on without a cell that was merely killed would prune and train the wrong ones.
+            failed = [run for run in waiting if reached[run].result.status == "failed" and run not in retried]
+            retried.update(failed)
+            waiting = [*(run for run in stuck if run.setting in moved), *failed]
         return [self._observe(run, share) for run in runs]
 
     def prune(self, run: RunKey, reason: str) -> None:
