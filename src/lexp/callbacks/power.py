@@ -10,7 +10,7 @@ from lexp.callbacks.workload import workload_of
 from lexp.devices.backend import NvmlGpu, backend_of
 
 _POLL_PROCESSES_EVERY_SEC = 5
-_SHARED = "Another process used this card, so the speed, power and NVML's memory are not this run's alone."
+_SHARED = "Another process used this GPU, so the speed, power and NVML's memory are not this run's alone."
 
 
 class PowerMonitor(TotalsMonitor):

@@ -102,7 +102,7 @@ def _dtypes(spec: Spec) -> Iterator[str]:
     if precision.dtype == "fp16" and (on_deepspeed or spec.tp * spec.pp > 1):
         yield f"{_name(spec)} has no loss scaling, which fp16 needs. Use precision=bf16_mixed or fp32."
     if precision.fp8 and (on_deepspeed or spec.tp > 1):
-        yield f"{_name(spec)} has no fp8 products. Use strategy=ddp or fsdp."
+        yield f"{_name(spec)} has no fp8 matmuls. Use strategy=ddp or fsdp."
     if on_deepspeed and spec.trains_in_half:
         yield "DeepSpeed always keeps master weights, and precision=bf16 has none. Use precision=bf16_mixed."
 

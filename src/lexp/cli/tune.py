@@ -1,7 +1,6 @@
 """`lexp tune`: find the fastest micro-batch and memory options that fit, and write them as an experiment."""
 
 import argparse
-import shlex
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
@@ -20,6 +19,7 @@ from lexp.results.units import show_bytes, show_number
 from lexp.runtime.workers import Workers
 from lexp.sweep.batch_search import BatchTuner, TuningResult, out_of_time_warning
 from lexp.utils.errors import InputError
+from lexp.utils.printable import shell_command
 from lexp.utils.secrets import redact_override
 
 _EXPERIMENTS = Path("conf/experiment")
@@ -52,10 +52,10 @@ def main(arguments: list[str], workers: Workers | None = None) -> int:
         say(tuned.failure)
         return 1
     file = write_experiment(tuned.change.applied(requests[0]).overrides, options.out)
-    command = f"{invocation()} {shlex.quote(f'experiment={file.stem}')}"
+    command = f"{invocation()} {shell_command([f'experiment={file.stem}'])}"
     say(
         f"The fastest of {tuned.settings} settings, after {len(tuned.trials)} trial{'s' * (len(tuned.trials) > 1)}:",
-        f"  {shlex.join(tuned.change.overrides)}",
+        f"  {shell_command(tuned.change.overrides)}",
         *[f"Warning: {out_of_time_warning(requests[0].spec)}"] * tuned.ran_out_of_time,
         f"Wrote {file}" + f". To train with it: {command}" * (file.parent.resolve() == _EXPERIMENTS.resolve()),
         mlflow_advice(sweep.forwarder),

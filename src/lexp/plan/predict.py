@@ -117,7 +117,7 @@ def estimates(spec: Spec, config: Mapping[str, Any]) -> list[str]:
         "DeepSpeed's shares are worked out from a trace of DDP or FSDP.": spec.strategy.engine == "deepspeed",
         "The pipeline's worst stage is worked out from a trace with no pipeline.": spec.pp > 1,
         "The step was traced uncompiled; compiled code usually keeps less.": spec.compile and not on_cpu,
-        "int8 was traced through the CPU's products, with no outliers.": spec.quantization == "int8" and not on_cpu,
+        "int8 was traced through the CPU's matmuls, with no outliers.": spec.quantization == "int8" and not on_cpu,
         "Paged state is counted on the device, which it can leave.": spec.optimizer.is_paged and not on_cpu,
         "EVA's ranks were traced as equal.": chosen_init(spec) == "eva",
         "The pass that calibrates lora.init is left out.": chosen_init(spec) in CALIBRATED,

@@ -115,7 +115,7 @@ class SlurmExecutor(Executor):
         device = choose_device(hardware, self._workers.machine)
         if device.kind == "cpu" and hardware.kind == "auto" and self._asks_for_gpus:
             raise InputError(
-                "The jobs ask for GPUs, and this machine has none to go by. Name the card, as in hardware=h100-sxm."
+                "The jobs ask for GPUs, and this machine has none to go by. Name the GPU, as in hardware=h100-sxm."
             )
         threads = device.threads and self._cpus(spec.devices, device.kind)
         return device.model_copy(update={"count": None, "nodes": None, "threads": threads}).shared_by(spec.devices)
