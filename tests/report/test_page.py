@@ -1,14 +1,13 @@
-"""The page, used in a real browser."""
+"""What the page shows, in a real browser."""
 
 import json
-import shutil
 from itertools import combinations
 
 import pytest
 
 from lexp.interop.importing import identity, read_paths, store
 from support import foreign
-from support.browser import chromium
+from support.browser import first_column, plotted
 from support.results import (
     classified,
     on_sets,
@@ -22,46 +21,9 @@ from support.results import (
 )
 
 GIB = 2**30
-LOCAL = ("file:", "blob:", "data:")
 
 
-@pytest.fixture(scope="module")
-def tab():
-    """One page for all the tests, since opening a window takes Chromium longer than drawing a report."""
-    with chromium() as browser:
-        page, problems = browser.new_page(), []
-        page.on("pageerror", problems.append)
-        page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda request: request.url.startswith(LOCAL) or problems.append(request))
-        yield page, problems
-
-
-@pytest.fixture
-def open_report(project, tab, tmp_path_factory):
-    page, problems = tab
-    problems.clear()
-
-    def opened(options=""):
-        project.succeed(f"report {options}")
-        # At one address, Chromium compiles Plotly only once.
-        shown = shutil.copy(project.path / "report.html", tmp_path_factory.getbasetemp() / "shown.html")
-        page.goto(shown.as_uri())
-        return page
-
-    yield opened
-    page.evaluate("0")  # Receives the events that are still on their way.
-    assert problems == []
-
-
-def plotted(page, plot, pick):
-    return page.evaluate(f"(() => {{ const plot = document.getElementById('{plot}'); return {pick}; }})()")
-
-
-def first_column(page):
-    return page.locator("#table tbody td:first-child").all_inner_texts()
-
-
-def test_answer_axes_filter_sorting_and_download(project, open_report):
+def test_answer_axes_filter_and_sorting(project, open_report):
     for method, count, size, speed in (("full", 80, 8, 50), ("lora", 60, 3, 100), ("qlora", 40, 2, 70)):
         for batch in (1, 16):
             held = {"memory_peak_bytes": size * GIB + batch, "memory_reserved_max_bytes": size * GIB}
@@ -70,17 +32,15 @@ def test_answer_axes_filter_sorting_and_download(project, open_report):
     write_cell(project.path, "dora", batch=16, status="oom", error="Memory reached 9 GiB")
     page = open_report("--memory-limit 4GiB")
 
+    assert page.inner_text("#recommendation").startswith("Recommended within 4 GiB: method=lora batch=16.")
+    assert page.inner_text("#recommendation pre").endswith("lexp method=lora batch=16")
+    page.fill("#limit", "")
     best, _, fastest, smallest, *_ = page.locator("#answer p").all_inner_texts()
     assert best.startswith("Best quality: method=full batch=1, with an accuracy of 80.0% (tied within 2 points with")
     assert page.inner_text("#answer pre").endswith("lexp -m method=full,lora,qlora,dora batch=1,16 lr=auto search=race")
-    assert page.inner_text("#recommendation").startswith("Recommended within 4.00 GiB: method=lora batch=16.")
-    assert page.inner_text("#recommendation pre").endswith("lexp method=lora batch=16")
     assert page.is_hidden("#search")
     assert fastest.startswith("Fastest: method=lora batch=16, at 116 tokens/s")
     assert smallest.startswith("Smallest: method=qlora batch=1, at 2.00 GiB")
-    assert page.inner_text("#within").startswith("Best within 4.00 GiB: method=lora batch=1")
-    page.fill("#limit", "2.5")
-    assert page.inner_text("#within").startswith("Best within 2.5 GiB: method=qlora batch=1")
     assert "Memory reached 9 GiB" in page.inner_text("#table")
     assert plotted(page, "heatmap", "plot.data[0].z") == [[80, 79], [60, 59], [40, 39], [None, None]]
 
@@ -96,10 +56,6 @@ def test_answer_axes_filter_sorting_and_download(project, open_report):
     assert plotted(page, "curves", "plot.firstChild.data.length") == 3
     page.get_by_role("button", name="tokens/s").click()
     assert first_column(page) == ["lora", "qlora", "full"]
-
-    with page.expect_download() as download:
-        page.click("#csv")
-    assert download.value.path().read_bytes().decode("utf-8-sig") == project.succeed("export --format csv").out
 
 
 def test_labels_of_close_points_do_not_overlap_and_no_button_uploads(project, open_report):
@@ -121,9 +77,18 @@ def test_users_text_stays_text(project, open_report):
     write_tried(project.path, "lora", 0.1, label=text, name=text, stopped_at=12)
     page = open_report()
     assert page.locator("img, a[href=x], svg a").count() == 0
-    parts = ("h1", "#answer", "#recommendation", "#table", "#pareto", "#rates", "#rate-table", "#heatmap", "#curve-key")
+    parts = "h1", "#answer", "#recommendation", "#failures", "#table", "#rate-key", "#rate-table", "#curve-key"
     for part in parts:
         assert text in page.locator(part).text_content()
+    for part in ("#pareto", "#heatmap"):  # These shorten a long label.
+        assert text[:20] in page.locator(part).text_content()
+    page.fill("#limit", "3")
+    page.locator("#table .row button").first.click()
+    assert all(text in page.locator(part).text_content() for part in ("#answer", "#recommendation"))
+    assert "onerror=alert(1)" in page.inner_text(".details")
+    page.fill("#filter", "<img/src=x>=1")
+    assert "<img/src" in page.inner_text("#no-rows")
+    assert page.locator("img, a[href=x], svg a").count() == 0
 
 
 def test_a_search_shows_every_rate_and_where_each_cell_stopped(project, open_report):
@@ -132,7 +97,7 @@ def test_a_search_shows_every_rate_and_where_each_cell_stopped(project, open_rep
     page = open_report()
     assert page.inner_text("#count") == "50 of 50 rows"
     assert page.locator("#table tr", has_text="only timed").count() == 1
-    winner, timed, runner_up = (row.split() for row in page.locator("#table tbody tr").all_inner_texts()[:3])
+    winner, timed, runner_up = (row.split() for row in page.locator("#table .row").all_inner_texts()[:3])
     assert ("best" in winner, "timed" in timed, "worse" in runner_up) == (True, True, True)
     page.fill("#filter", "method=lora batch=4")
     assert page.locator("#table td", has_text="pruned at 48/96").count() == 1
@@ -168,6 +133,7 @@ def test_a_thousand_cells_give_a_page_of_bounded_size(project, open_report):
     page = open_report()
     assert page.inner_text("#count") == "1000 of 1000 rows"
     assert plotted(page, "curves", "plot.firstChild.data.length") == 10
+    assert page.inner_text("#more-curves").startswith("The best 10 of 1000")
     assert (project.path / "report.html").stat().st_size < 10 * 2**20
 
 
@@ -200,7 +166,27 @@ def test_imports_are_drawn(project, open_report, names):
     for name in names:
         project.write(f"logs/{name}.txt", foreign.SAMPLES[name]())
     project.succeed("import logs")
-    assert len(first_column(open_report())) == len(project.cells())
+    page = open_report()
+    assert len(first_column(page)) == len(project.cells())
+    assert page.locator("#pareto .point").count() > 0
+
+
+def test_a_mix_of_studies_opens_on_a_full_plot_and_says_how_to_report_on_one(project, open_report, published):
+    (project.path / "logs").mkdir()
+    for run in read_paths([published / "peft-results", published / "batch-grid.json"], print):
+        store(run, identity(run), project.path / "logs", "lexp")
+    page = open_report("logs")
+    assert (page.input_value("#y"), page.locator("#pareto .point").count()) == ("accuracy", 26)
+    assert page.inner_text("#more-curves").startswith("The first 10 of 26")
+    assert page.inner_text("#failures").startswith("9 of 62 cells failed.")
+    commands = page.locator("#answer pre").all_inner_texts()
+    page.fill("#filter", "source=batch_grid")
+    assert (page.input_value("#y"), page.locator("#pareto .point").count()) == ("images_per_sec", 27)
+    assert "accuracy" not in page.inner_text("#table thead")
+
+    page = open_report(commands[0].partition("lexp report ")[2])
+    assert page.inner_text("#answer").startswith("Best quality: lora/llama-3.2-3B-rank64-rslora")
+    assert page.inner_text("#more-curves").startswith("The best 10 of 26")
 
 
 def test_the_losses_of_different_tasks_never_share_an_axis(project, open_report):
@@ -233,6 +219,6 @@ def test_classes_confusions_and_named_sets_with_labels_that_look_like_markup(pro
     sets, _, confusions = page.locator("#sides tbody").all()
     assert "-20.0 ±8.0 loss" in sets.inner_text()
     assert confusions.locator("td").all_inner_texts() == [names[1], names[0], "0", "50"]
-    assert "worse (-66.7 ±" in page.inner_text("#table")
+    assert "worse (-66.7 ±" in page.text_content("#table")
     page.select_option("#x", "accuracy/arc")
     assert plotted(page, "pareto", "[plot.data[0].x, plot.data[0].y]") == [[60, 40], [50, 100]]

@@ -4,13 +4,15 @@ import argparse
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
+from rich.console import Console
 
 from lexp.cli.output import invocation, say, write_output
 from lexp.cli.selection import add_selection, selected_runs
-from lexp.report.answer import answer, best_within, recommendation
+from lexp.report.answer import answer, further_warnings, recommendation
 from lexp.report.commands import Invocation
 from lexp.report.comparison import Comparison, damage_warnings
 from lexp.report.page import render_page
+from lexp.report.render import print_table
 from lexp.spec.groups import Bytes
 from lexp.utils.errors import InputError
 
@@ -19,7 +21,7 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="lexp report", description="Write one HTML page that compares results.")
     add_selection(parser)
     parser.add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE")
-    parser.add_argument("--memory-limit", metavar="SIZE", help="recommend a cell within this, such as 12GiB")
+    parser.add_argument("--memory-limit", metavar="SIZE", help="answer for the cells that fit in this, such as 12GiB")
     options = parser.parse_intermixed_args(arguments)
     try:
         limit = TypeAdapter[int | None](Bytes | None).validate_python(options.memory_limit)
@@ -27,10 +29,20 @@ def main(arguments: list[str]) -> int:
         raise InputError(f"--memory-limit {options.memory_limit} should be a size, such as 12GiB.") from None
 
     runs, unreadable = selected_runs(options)
-    comparison, started = Comparison(runs, damage_warnings(runs, unreadable), unreadable), Invocation(invocation())
-    write_output(options.out, render_page(comparison, limit, started))
-    within = [best_within(comparison, limit)] if limit else []
-    warnings = [f"Warning: {warning}" for warning in comparison.warnings]
-    lines = [*answer(comparison, started), *within, *warnings, *recommendation(comparison, started, limit)]
+    comparison = Comparison(runs, damage_warnings(runs, unreadable), unreadable)
+    started = Invocation(invocation(), selection=_selection(options, parser.get_default("paths")))
+    write_output(options.out, render_page(comparison, limit, started, options.out.parent))
+    warnings = [f"Warning: {warning}" for warning in further_warnings(comparison)]
+    if limit or not any(entry.ok for entry in comparison.entries):  # The answer refers to the table.
+        print_table(comparison, Console(), limit)
+        say("")
+        warnings = []
+    lines = [*answer(comparison, started, limit), *warnings, *recommendation(comparison, started, limit)]
     say(*lines, f"Wrote {options.out}")
     return 0
+
+
+def _selection(options: argparse.Namespace, default_paths: list[Path]) -> list[str]:
+    """The arguments that chose the results, but for `--source`."""
+    paths = [] if options.paths == default_paths else list(map(str, options.paths))
+    return paths + [f"--{name}={value}" for name in ("name", "sweep") if (value := getattr(options, name))]

@@ -1,4 +1,4 @@
-"""Build the commands that a report suggests: to train one row alone, and to tune the learning rates."""
+"""Build the commands that a report suggests: to train or show one cell, tune the learning rates or report again."""
 
 import json
 import math
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lexp.report.entries import LR_KEYS, Run
+from lexp.results.labels import short_path
 from lexp.spec.keys import flatten
 from lexp.utils.printable import shell_command
 from lexp.utils.secrets import redact_override
@@ -22,6 +23,8 @@ class Invocation(NamedTuple):
     arguments: Sequence[str] | None = None
     """The sweep's arguments, if the report ends a sweep."""
     config_dir: Path | None = None
+    selection: Sequence[str] = ()
+    """The arguments that chose the results, if `lexp report` makes the report."""
 
     def command(self, arguments: Iterable[str]) -> str:
         return f"{self.program} {shell_command(map(redact_override, arguments))}".strip()
@@ -58,6 +61,23 @@ def training_command(run: Run, trained: Run, siblings: Sequence[Run], invocation
     config_dir = ["--config-dir", str(invocation.config_dir)] if invocation.config_dir else []
     launcher = [argument for argument in invocation.arguments or () if _key(argument).startswith(_LAUNCHER)]
     return invocation.command([*config_dir, *(f"{key}={text}" for key, text in typed.items()), *launcher])
+
+
+def show_command(run: Run, invocation: Invocation) -> str:
+    """Build `lexp show` for a cell. Its id finds it only below `multirun`, in a folder that was not renamed."""
+    path = run.folder.path
+    has_id = path.name.endswith(f"-{run.result.cell}") and path.is_relative_to(Path("multirun").resolve())
+    return invocation.command(["show", run.result.cell if has_id else short_path(path)])
+
+
+def config_command(run: Run, invocation: Invocation) -> str:
+    """Build the command that runs a cell from its own `config.yaml`."""
+    return invocation.command([short_path(run.folder.config_file)])
+
+
+def source_command(source: str, invocation: Invocation) -> str:
+    """Build the command that reports on one source of the same results."""
+    return invocation.command(["report", *invocation.selection, "--source", source])
 
 
 def _sweep_overrides(runs: Sequence[Run]) -> list[str]:

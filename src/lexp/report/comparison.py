@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from lexp.report.costs import add_scaling_efficiency, cost_leaders, device_count, mfu_peaks_differ, ranked
-from lexp.report.entries import Entry, Run, collapse_seeds, load_cells, untrained_rows
+from lexp.report.entries import OWN_SOURCE, Entry, Run, collapse_seeds, load_cells, untrained_rows
 from lexp.report.lr_tuning import abridged, group_settings, tuning_warnings, untuned_settings
 from lexp.report.measures import ONLY_IF_MEASURED, TABLE_METRICS, depends_on_loss, is_foreign
 from lexp.report.preferences import length_warnings, preference_warnings
@@ -41,6 +42,9 @@ class Comparison:
         self.verdicts: dict[Entry, Verdict] = {}
         self.why_unranked: str | None = None
         """Why rows that have a quality cannot be compared on it."""
+        self.sources = list(dict.fromkeys(entry.source for entry in self.entries))
+        """The names by which `--source` selects the rows."""
+        self.source_warning: str | None = None
         same_source = self._same_source()
         self.cost_candidates = [entry for entry in same_source if self._represents_its_setting(entry)]
         """The rows that may be called fastest or smallest."""
@@ -95,7 +99,7 @@ class Comparison:
 
     @property
     def metrics(self) -> list[str]:
-        """The table's metric columns."""
+        """The metric columns of the exported table."""
         criteria = dict.fromkeys(entry.criterion for entry in self.entries)
         ranked_by = [criterion.metric + when for criterion in criteria for when in ("_before", "")]
         shown = [
@@ -136,6 +140,21 @@ class Comparison:
         """Whether the finished rows' held-out losses are those of different tasks, or of different `task.beta`."""
         return len({entry.loss_key for entry in self.entries if entry.ok}) > 1
 
+    @property
+    def why_apart(self) -> str:
+        """What follows from the rows having several sources."""
+        what = "only lexp's own are ranked" if OWN_SOURCE in self.sources else "none is ranked"
+        return f"These results come from different tools, so {what}."
+
+    @cached_property
+    def timed_rows(self) -> dict[Entry, list[Entry]]:
+        """Map a ranked row to the rows that were only timed, in whose place it trained."""
+        timed: dict[Entry, list[Entry]] = {}
+        for entry in self.entries:
+            if entry.ok and entry.only_timed and (trained := self.trained_for(entry)):
+                timed.setdefault(trained, []).append(entry)
+        return timed
+
     def named_by(self, timed: Entry) -> Entry | None:
         """Find the row of the cell that a row which was only timed names in `timed_for`."""
         return next((e for e in self.entries if any(run.result.cell == timed.first.timed_for for run in e.runs)), None)
@@ -152,12 +171,13 @@ class Comparison:
 
     def _same_source(self) -> list[Entry]:
         """Return the rows that may compete. Other tools ran on their own data and rules, so sources never mix."""
-        sources = {entry.first.source for entry in self.entries}
-        if len(sources) == 1:
+        if len(self.sources) == 1:
             return self.entries
-        what = "only lexp's own are ranked" if None in sources else "none is ranked. Report on one source for that"
-        self.warnings.append(f"These results come from different tools, so {what}.")
-        if None not in sources:
+        self.source_warning = (
+            f"{self.why_apart} To report on one, give lexp report --source and its name: {', '.join(self.sources)}."
+        )
+        self.warnings.append(self.source_warning)
+        if OWN_SOURCE not in self.sources:
             self.why_unranked = "these results come from different tools"
         return [entry for entry in self.entries if not entry.first.source]
 

@@ -25,8 +25,12 @@ def new_table(text_headings: Sequence[str], number_headings: Sequence[str]) -> T
     return table
 
 
+def full_width(table: Table, console: Console) -> int:
+    return console.measure(table, options=console.options.update_width(10_000)).maximum
+
+
 def print_whole(table: Table, console: Console) -> None:
     """Print a table wider than the terminal if need be, so that no number is truncated."""
-    width = console.measure(table, options=console.options.update_width(10_000)).maximum
+    width = full_width(table, console)
     console.print()
     console.print(Segments(console.render(table, console.options.update_width(width))), crop=False)

@@ -8,7 +8,6 @@ from typing import TypeVar
 from lexp.report.entries import Entry
 from lexp.report.measures import measure_of
 from lexp.report.statistics import Estimate
-from lexp.results.pace import speed_noise, uneven_pace
 from lexp.utils.digest import digest
 
 Item = TypeVar("Item")
@@ -19,6 +18,8 @@ MIN_SPEED_GAP = 0.05
 MIN_MEMORY_GAP = 0.01
 _ROUNDING = 1e-3
 SCALING = "scaling_efficiency"
+_SPEEDS = ("tokens_per_sec", "model_tflops", "mfu")
+_SIZE_GAPS = {"memory_peak_bytes": MIN_MEMORY_GAP, "trainable_params": 0}
 
 # A larger layout usually gets a larger step too, which changes no token's cost.
 _MAY_DIFFER = (
@@ -28,36 +29,35 @@ _MAY_DIFFER = (
 
 
 def ranked(entries: Sequence[Entry], metric: str) -> list[Entry]:
-    return sorted((e for e in entries if e.has(metric)), key=lambda e: -measure_of(metric).better * e.value(metric))
+    better = measure_of(metric).better
+    return sorted((entry for entry in entries if entry.has(metric)), key=lambda entry: -better * entry.value(metric))
 
 
-def cost_leaders(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+def cost_leaders(entries: Sequence[Entry], metrics: Sequence[str] = (*_SPEEDS, *_SIZE_GAPS)) -> dict[str, list[Entry]]:
     """Map each cost metric to the rows that clearly lead in it."""
     noise = cache(speed_error)
 
     def fastest(metric: str) -> list[Entry]:
+        # An uneven cell's mean hides how fast it can go, so nothing is sure to beat it.
+        if any(run.is_uneven for entry in entries if entry.ok for run in entry.runs):
+            return []
         return leaders(
             ranked(entries, metric),
             lambda a, b: speeds_differ((a.value(metric), noise(a)), (b.value(metric), noise(b))),
         )
 
-    def smallest(metric: str, gap: float) -> list[Entry]:
+    def smallest(metric: str) -> list[Entry]:
+        gap = _SIZE_GAPS[metric]
         return leaders(ranked(entries, metric), lambda a, b: relative_gap(a.value(metric), b.value(metric)) > gap)
 
-    # An uneven cell's mean hides how fast it can go, so nothing is sure to beat it.
-    even = not any(uneven_pace(run.steps) for entry in entries if entry.ok for run in entry.runs)
-    best = {metric: fastest(metric) if even else [] for metric in ("tokens_per_sec", "model_tflops", "mfu")}
-    return best | {
-        "memory_peak_bytes": smallest("memory_peak_bytes", MIN_MEMORY_GAP),
-        "trainable_params": smallest("trainable_params", 0),
-    }
+    return {metric: fastest(metric) if metric in _SPEEDS else smallest(metric) for metric in metrics}
 
 
 def speed_error(entry: Entry) -> float:
     """The relative standard error of a row's speed."""
     speed = entry.estimates["tokens_per_sec"]
     between_seeds = (speed.margin or 0) / speed.value / SIGMAS
-    return max(between_seeds, *(speed_noise(run.steps) / math.sqrt(len(entry.runs)) for run in entry.runs))
+    return max(between_seeds, *(run.speed_noise / math.sqrt(len(entry.runs)) for run in entry.runs))
 
 
 def mfu_peaks_differ(entries: Sequence[Entry]) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lexp.report import statistics
+from lexp.report.measures import LIMITED
 from lexp.report.questions import OVERALL, Sample, is_on_questions, sample_of
 from lexp.report.statistics import Estimate
 from lexp.results import lines
@@ -14,12 +15,14 @@ from lexp.results.damage import damaged_files, left_out
 from lexp.results.finding import scan_cells
 from lexp.results.folder import CellFolder
 from lexp.results.labels import distinguishing, label, typed_settings
+from lexp.results.pace import speed_noise, uneven_pace
 from lexp.results.ranking import LOSS, PREFERENCE, Criterion, criterion_of, meaning_of
 from lexp.results.record import Baseline, Pause, Result, Scores
 from lexp.spec.keys import SAME_RESULT, flat_settings
 from lexp.utils.digest import digest
 from lexp.utils.errors import InputError
 
+OWN_SOURCE = "lexp"
 LR_KEYS = ("lr", "lr_scale")
 _ONLY_FOR_TRAINING = ("model.adapter", "vision.train", "data.weights")
 
@@ -42,6 +45,15 @@ class Run:
     @cached_property
     def scores(self) -> Scores | None:
         return self.folder.scores()
+
+    @cached_property
+    def speed_noise(self) -> float:
+        return speed_noise(self.steps)
+
+    @cached_property
+    def is_uneven(self) -> bool:
+        """Whether it stalled or slowed down."""
+        return bool(uneven_pace(self.steps))
 
     @cached_property
     def damaged_files(self) -> list[Path]:
@@ -92,7 +104,7 @@ class Entry:
     """The settings that distinguish this row from the others."""
     _samples: dict[str, Sample | None] = field(default_factory=dict, repr=False)
 
-    @property
+    @cached_property
     def first(self) -> Result:
         return self.runs[0].result
 
@@ -123,7 +135,7 @@ class Entry:
         """The learning rate, with `lr_scale` applied."""
         return None if self.only_timed else self.runs[0].settings.get("lr")
 
-    @property
+    @cached_property
     def training_key(self) -> str:
         """Equal for rows that differ only in what changes speed and memory."""
         return f"{self.runs[0].recipe_key} {self.lr}"
@@ -134,6 +146,11 @@ class Entry:
         if self.stop:
             return f"{'paused' if self.first.undecided else 'pruned'} at {self.stop.step}/{self.stop.steps}"
         return "only timed" if self.ok and self.only_timed else self.first.status
+
+    @property
+    def source(self) -> str:
+        """The format that it was imported from, or `OWN_SOURCE`."""
+        return self.first.source or OWN_SOURCE
 
     @property
     def method(self) -> str:
@@ -165,6 +182,19 @@ class Entry:
     def has(self, metric: str) -> bool:
         """Whether the row can be ranked by this metric. A pruned row has costs, but no quality."""
         return self.first.status in ("ok", "pruned") and metric in self.estimates
+
+    @cached_property
+    def held(self) -> float | None:
+        """The memory that a limit is held against."""
+        return self.value(LIMITED) if self.has(LIMITED) else None
+
+    def exceeds(self, limit: int | None) -> bool:
+        """Whether the row is known to hold more memory than the limit."""
+        return limit is not None and self.held is not None and self.held > limit
+
+    def fits(self, limit: int | None) -> bool:
+        """Whether the row is known to stay within the limit."""
+        return limit is None or (self.held is not None and self.held <= limit)
 
     def sample(self, metric: str) -> Sample | None:
         """Return the terms of a metric that is measured on questions, or else those of the criterion."""
@@ -220,7 +250,7 @@ def collapse_seeds(runs: Iterable[Run]) -> list[Entry]:
     for source in sources:
         own = [entry for entry in entries if entry.first.source == source]
         for entry, settings in zip(own, _distinguishing_settings(own, list(map(described, own))), strict=True):
-            entry.settings = ({"source": source or "lexp"} if len(sources) > 1 else {}) | settings
+            entry.settings = ({"source": source or OWN_SOURCE} if len(sources) > 1 else {}) | settings
     keys = dict.fromkeys(key for entry in entries for key in entry.settings)
     for entry in entries:
         entry.settings = {key: entry.settings.get(key, "") for key in keys}

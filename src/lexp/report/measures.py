@@ -58,7 +58,7 @@ MEASURES = {
     "step_time_sec": Measure("step time", LOWER, lambda seconds: f"{show_number(seconds)} s", "s"),
     "hardware_tflops": Measure("hardware TFLOPs", HIGHER, show_number),
     "memory_predicted_bytes": Measure("predicted peak memory", LOWER, show_bytes, "MiB", 2**-20),
-    "memory_reserved_max_bytes": Measure("most memory held", LOWER, show_bytes, "MiB", 2**-20),
+    "memory_reserved_max_bytes": Measure("memory held", LOWER, show_bytes, "MiB", 2**-20),
     "memory_reserved_avg_bytes": Measure("mean memory held", LOWER, show_bytes, "MiB", 2**-20),
     "memory_reserved_p99_bytes": Measure("p99 memory held", LOWER, show_bytes, "MiB", 2**-20),
     "nvml_memory_max_bytes": Measure("NVML's memory", LOWER, show_bytes, "MiB", 2**-20),

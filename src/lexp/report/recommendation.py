@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lexp.report.comparison import Comparison
 from lexp.report.costs import MIN_MEMORY_GAP, MIN_SPEED_GAP, relative_gap, speed_error, speeds_differ
 from lexp.report.entries import LR_KEYS, Entry
-from lexp.report.measures import LIMITED, MEMORY, SPEED
+from lexp.report.measures import MEMORY, SPEED
 from lexp.results.labels import label
 from lexp.results.ranking import meaning_of, metrics_at
 from lexp.results.record import Pause
@@ -24,9 +24,6 @@ class Choice(NamedTuple):
             self.row.settings | {key: self.trained.settings[key] for key in LR_KEYS & self.row.settings.keys()}
         )
 
-    def fits(self, limit: int | None) -> bool:
-        return limit is None or (self.row.has(LIMITED) and self.row.value(LIMITED) <= limit)
-
 
 class Recommendation(NamedTuple):
     choice: Choice
@@ -42,18 +39,15 @@ def own_limit(comparison: Comparison) -> int | None:
     return limits.pop() if len(limits) == 1 else None
 
 
-def choices(comparison: Comparison) -> list[Choice]:
-    """List the candidates, best quality first. A row that was only timed follows the one trained in its place."""
-    timed: dict[Entry, list[Entry]] = {}
-    for entry in comparison.entries:
-        if entry.ok and entry.only_timed and (trained := comparison.trained_for(entry)):
-            timed.setdefault(trained, []).append(entry)
-    return [Choice(row, entry) for entry in comparison.ranking for row in (entry, *timed.get(entry, ()))]
+def choices(comparison: Comparison, limit: int | None = None) -> list[Choice]:
+    """List the candidates that fit, best quality first. A row that was only timed follows the one that trained."""
+    timed = comparison.timed_rows
+    return [Choice(row, e) for e in comparison.ranking for row in (e, *timed.get(e, ())) if row.fits(limit)]
 
 
 def recommend(comparison: Comparison, limit: int | None = None) -> Recommendation | None:
     """Among the best candidate that fits and its ties, pick the fastest, and then the smallest."""
-    if not (fitting := [choice for choice in choices(comparison) if choice.fits(limit)]):
+    if not (fitting := choices(comparison, limit)):
         return None
     best = fitting[0]
 
@@ -67,10 +61,10 @@ def recommend(comparison: Comparison, limit: int | None = None) -> Recommendatio
     return Recommendation(cheapest[0], best, equals)
 
 
-def trade_offs(comparison: Comparison, metric: str) -> list[Choice]:
+def trade_offs(comparison: Comparison, metric: str, limit: int | None = None) -> list[Choice]:
     """List the settings that are faster (or smaller) than every better one, each in its cheapest variant."""
     forms: dict[str, list[Choice]] = {}
-    for choice in choices(comparison):
+    for choice in choices(comparison, limit):
         if choice.row.has(metric) and choice.trained not in comparison.lost_seeds:
             forms.setdefault(choice.trained.training_key, []).append(choice)
     found: list[Choice] = []
@@ -87,7 +81,7 @@ def trade_offs(comparison: Comparison, metric: str) -> list[Choice]:
 def leader_so_far(comparison: Comparison, limit: int | None = None) -> tuple[Entry, Pause] | None:
     """Find the undecided cell with the best score at the latest pause that all of them reached."""
     paused = [entry for entry in comparison.entries if entry.first.pauses and entry.first.undecided]
-    paused = [entry for entry in paused if not entry.has(LIMITED) or Choice(entry, entry).fits(limit)]
+    paused = [entry for entry in paused if not entry.exceeds(limit)]
     if len({(entry.first.environment.get("held_out"), meaning_of(entry.first)) for entry in paused}) != 1:
         return None
     shared = min(len(entry.first.pauses) for entry in paused) - 1

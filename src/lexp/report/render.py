@@ -3,32 +3,42 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from lexp.report.comparison import Comparison
-from lexp.report.console import new_table, plain, print_whole
+from lexp.report.console import full_width, new_table, plain, print_whole
 from lexp.report.costs import SCALING
 from lexp.report.entries import Entry
-from lexp.report.measures import is_foreign
+from lexp.report.measures import LIMITED, MEMORY, is_foreign, measure_of
 from lexp.report.side_tables import SideTable, side_tables
 from lexp.report.statistics import Estimate
-from lexp.report.table import BEST, TextTable, build_table, lr_caption, lr_rows
-from lexp.results.metrics import METRICS
+from lexp.report.table import BEST, OVER, TextTable, build_table, lr_caption, lr_rows
+from lexp.results.metrics import METRICS, PREFERENCE_ERROR
 from lexp.results.ranking import ranking_columns
 from lexp.results.record import SEARCH_COLUMNS, search_columns
 from lexp.utils.printable import printable
 
 _EVIDENCE = ("lr_untuned", "diverged_seeds", "more_examples", "more_seeds")
+_EXPORTED_HEADINGS = {measure_of(LIMITED).title: "most memory held"}
+_DISPENSABLE = ("model_tflops", "eval_loss_before", f"{PREFERENCE_ERROR}_before", "trainable_params", "mfu", MEMORY)
+"""The columns that a narrow terminal does without, in the order that it gives them up."""
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _MARKDOWN = re.compile(r"[\\`*|<>&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])")
 
 
 def as_csv(comparison: Comparison) -> str:
     """Write every row at every learning rate, with all settings, unrounded metrics and interval bounds."""
+    return "".join(csv_records(comparison))
+
+
+def csv_records(comparison: Comparison) -> list[str]:
+    """The CSV's header, then a record for each untrained model, and then one for each entry."""
     rows: list[dict[str, Any]] = [{"label": row.label} for row in comparison.untrained]
     for entry in comparison.entries:
         seeds = " ".join(str(run.settings.get("seed", "")) for run in entry.runs)
@@ -59,9 +69,11 @@ def as_csv(comparison: Comparison) -> str:
     foreign = dict.fromkeys(metric for estimates in measured for metric in estimates if is_foreign(metric))
     columns = [*leading, *(name for name in metrics if name in present or name in METRICS), *foreign, "error", "notes"]
     columns += [*_EVIDENCE, *SEARCH_COLUMNS, *last]
-    text = io.StringIO()
-    for values in (columns, *(map(row.get, columns) for row in rows)):
-        csv.writer(text).writerow(map(_escape_formula, values))
+    return [_csv_record(values) for values in (columns, *(map(row.get, columns) for row in rows))]
+
+
+def _csv_record(values: Iterable[Any]) -> str:
+    csv.writer(text := io.StringIO()).writerow(map(_escape_formula, values))
     return text.getvalue()
 
 
@@ -88,7 +100,7 @@ def _escape_formula(value: Any) -> Any:
 
 
 def as_markdown(comparison: Comparison) -> str:
-    content = build_table(comparison)
+    content = build_table(comparison, comparison.metrics)
 
     def line(cells: Sequence[str]) -> str:
         return f"| {' | '.join(map(_escape_markdown, cells))} |"
@@ -96,7 +108,8 @@ def as_markdown(comparison: Comparison) -> str:
     def drawn(table: TextTable | SideTable) -> str:
         rule = "|" + "---|" * len(table.text_headings) + "---:|" * len(table.number_headings)
         body = [line(row.texts + row.numbers) for row in table.rows]
-        return "\n".join([line(table.text_headings + table.number_headings), rule, *body])
+        headings = [_EXPORTED_HEADINGS.get(heading, heading) for heading in table.number_headings]
+        return "\n".join([line(table.text_headings + headings), rule, *body])
 
     remarks = [*content.legend, *content.footnotes, *(f"Warning: {warning}" for warning in comparison.warnings)]
     parts = [drawn(content), *map(_escape_markdown, remarks)]
@@ -112,19 +125,14 @@ def _escape_markdown(text: str) -> str:
     return _MARKDOWN.sub(r"\\\g<0>", printable(" ".join(text.split())))
 
 
-def print_table(comparison: Comparison, console: Console) -> None:
-    content = build_table(comparison)
-    table = new_table(content.text_headings, content.number_headings)
-    for entry, texts, numbers in content.rows:
-        aside = entry is None or comparison.verdicts.get(entry) == "other rate"
-        table.add_row(
-            *map(plain, texts),
-            *map(_number, numbers),
-            style="dim" if aside or (entry and entry.stop) else "red" if entry and not entry.ok else "",
-        )
-
-    print_whole(table, console)
-    for line in (*content.legend, *content.footnotes):
+def print_table(comparison: Comparison, console: Console, limit: int | None = None) -> None:
+    """Print the tables and the warnings. Rows that hold more than `limit` are marked."""
+    content = build_table(comparison, limit=limit)
+    left_out = _too_wide(comparison, content, console)
+    print_whole(_main_table(comparison, content, left_out), console)
+    titles = ", ".join(measure_of(metric).title for metric in content.metrics if metric in left_out)
+    narrowed = [f"A wider terminal, or the report, also shows: {titles}."] if left_out else []
+    for line in (*content.legend, *narrowed, *content.footnotes):
         console.print(plain(line), soft_wrap=True)
     for side in side_tables(comparison):
         table = new_table(side.text_headings, side.number_headings)
@@ -143,5 +151,27 @@ def print_table(comparison: Comparison, console: Console) -> None:
         console.print(plain(f"Warning: {warning}", "yellow"), soft_wrap=True)
 
 
+def _main_table(comparison: Comparison, content: TextTable, left_out: Sequence[str]) -> Table:
+    kept = [metric not in left_out for metric in content.metrics]
+    table = new_table(content.text_headings, list(compress(content.number_headings, kept)))
+    for entry, texts, numbers in content.rows:
+        aside = entry is None or comparison.verdicts.get(entry) == "other rate"
+        table.add_row(
+            *map(plain, texts),
+            *map(_number, compress(numbers, kept)),
+            style="dim" if aside or (entry and entry.stop) else "red" if entry and not entry.ok else "",
+        )
+    return table
+
+
+def _too_wide(comparison: Comparison, content: TextTable, console: Console) -> list[str]:
+    """The metrics to leave out so that a terminal wraps no row. A file gets them all, as does a hopeless width."""
+    spare = [m for m in _DISPENSABLE if m in content.metrics and (m != MEMORY or LIMITED in content.metrics)]
+    for count in range(len(spare) + 1) if console.is_terminal else ():
+        if full_width(_main_table(comparison, content, spare[:count]), console) <= console.width:
+            return spare[:count]
+    return []
+
+
 def _number(text: str) -> Text:
-    return plain(text, "bold green" if text.startswith(BEST) else "")
+    return plain(text, {BEST: "bold green", OVER: "yellow"}.get(text[:1], ""))

@@ -6,13 +6,14 @@ from lexp.report.comparison import Comparison
 from lexp.report.costs import SCALING
 from lexp.report.entries import Entry
 from lexp.report.lr_tuning import TRIED_STATUSES, LrPoint, Setting
-from lexp.report.measures import depends_on_loss, is_foreign, measure_of, show, title_of
+from lexp.report.measures import LIMITED, MEMORY, TABLE_METRICS, depends_on_loss, is_foreign, measure_of, show, title_of
 from lexp.report.preferences import RANKING_LINE
 from lexp.report.statistics import Estimate
 from lexp.report.verdicts import show_margin
 from lexp.results.ranking import LOSS, PREFERENCE
+from lexp.results.units import show_bytes
 
-BEST = "*"
+BEST, OVER = "*", "!"
 F1_VERDICT = "by F1"
 
 
@@ -25,13 +26,29 @@ class TableRow(NamedTuple):
 
 class TextTable(NamedTuple):
     text_headings: list[str]
-    number_headings: list[str]
+    metrics: list[str]
     rows: list[TableRow]
     legend: list[str]
     footnotes: list[str]
 
+    @property
+    def number_headings(self) -> list[str]:
+        return [measure_of(metric).title for metric in self.metrics]
 
-def build_table(comparison: Comparison, every_lr: bool = False) -> TextTable:
+
+def shown_metrics(comparison: Comparison) -> list[str]:
+    """The metric columns of the terminal and the page, where the memory that a limit caps stands beside the peak."""
+    metrics = comparison.metrics
+    if not any(entry.held for entry in comparison.entries):
+        return metrics
+    later = TABLE_METRICS[TABLE_METRICS.index(MEMORY) + 1 :]
+    place = next((n for n, metric in enumerate(metrics) if metric in (*later, LIMITED)), len(metrics))
+    return list(dict.fromkeys([*metrics[:place], LIMITED, *metrics[place:]]))
+
+
+def build_table(
+    comparison: Comparison, metrics: list[str] | None = None, *, every_lr: bool = False, limit: int | None = None
+) -> TextTable:
     """Build the main table, with one row per searched setting. `every_lr` appends its other learning rates."""
     shown = visible_rows(comparison)
     if every_lr:
@@ -44,16 +61,22 @@ def build_table(comparison: Comparison, every_lr: bool = False) -> TextTable:
     headings = [heading for heading in described[0] if any(texts[heading] for texts in described)]
     blank = {heading: "" if heading in ("verdict", "to settle", F1_VERDICT) else "-" for heading in headings}
 
-    metrics, rows = comparison.metrics, []
+    metrics, rows = shown_metrics(comparison) if metrics is None else metrics, []
     for untrained in comparison.untrained:
         numbers = [show(metric, untrained.estimates.get(metric)) for metric in metrics]
         rows.append(TableRow(None, [untrained.label, *[""] * (len(headings) - 1)], numbers))
     for entry, texts in zip(shown, described, strict=True):
         estimates = in_table(entry)
-        numbers = [BEST * (entry in comparison.best.get(m, ())) + show(m, estimates.get(m)) for m in metrics]
+        marks = {m: BEST for m in metrics if entry in comparison.best.get(m, ())} | {
+            LIMITED: OVER * entry.exceeds(limit)
+        }
+        numbers = [marks.get(m, "") + show(m, estimates.get(m)) for m in metrics]
         rows.append(TableRow(entry, [texts[heading] or blank[heading] for heading in headings], numbers))
     footnotes = [f"[{number}] {note}" for note, number in footnote_numbers.items()]
-    return TextTable(headings, [measure_of(metric).title for metric in metrics], rows, _legend(comparison), footnotes)
+    legend = _legend(comparison, metrics)
+    if limit and any(entry.exceeds(limit) for entry in shown):
+        legend.insert(0, f"{OVER} holds more memory than the limit of {show_bytes(limit)}.")
+    return TextTable(headings, metrics, rows, legend, footnotes)
 
 
 def in_table(entry: Entry) -> dict[str, Estimate]:
@@ -140,13 +163,15 @@ def _text_columns(comparison: Comparison, entry: Entry, references: str) -> dict
     }
 
 
-def _legend(comparison: Comparison) -> list[str]:
+def _legend(comparison: Comparison, metrics: list[str]) -> list[str]:
     found = []
-    verdicts, metrics, entries = set(comparison.verdicts.values()), comparison.metrics, comparison.entries
+    verdicts, entries = set(comparison.verdicts.values()), comparison.entries
     if any(comparison.best.values()):
         found.append(
             f"{BEST} best, or not clearly behind the best." + " Losses are held-out." * ("eval_loss" in metrics)
         )
+    if MEMORY in metrics and LIMITED in metrics:
+        found.append("Peak memory counts live tensors. Memory held is all that a cell took, and decides if it fits.")
     if PREFERENCE.metric in metrics:
         found.append(RANKING_LINE.format("" if comparison.quality == "accuracy" else ", and preference tasks ranked,"))
     if len({entry.loss_key for entry in entries if entry.ok and entry.criterion != PREFERENCE}) > 1:

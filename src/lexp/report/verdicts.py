@@ -54,12 +54,15 @@ class SignificanceTests:
         """Whether the two rows are shown to be equivalent within the margin."""
         if not (entry.has(best.criterion.metric) and best.has(best.criterion.metric)) or entry.first.source:
             return False
-        if (found := self._difference(entry, best)) and found.noise and self._is_equivalent(best, found, found.noise):
-            return True
         # Rows that compute the same thing need no test, as long as their losses bear that out.
-        losses_agree = _criterion_gap(entry, best) <= LOSS_MARGIN
         is_worse = self.verdicts.get(entry) == "worse" and best is self._ranking[0]
-        return losses_agree and not is_worse and entry.training_key == best.training_key
+        if entry.training_key == best.training_key and not is_worse and _criterion_gap(entry, best) <= LOSS_MARGIN:
+            return True
+        # The page asks this of every pair that some memory limit brings up, so a wide gap is spared the test.
+        if abs(entry.value(self._quality) - best.value(self._quality)) > 2 * self._margin(best):
+            return False
+        found = self._difference(entry, best)
+        return bool(found and found.noise and self._is_equivalent(best, found, found.noise))
 
     def more_evidence(self, entry: Entry) -> MoreEvidence | None:
         """Find the smallest larger experiment that would make an inconclusive row `worse` or `tied`."""
@@ -116,13 +119,16 @@ class SignificanceTests:
                 found.setdefault(entry.training_key, (rank, entry.training_key, spread))
         return list(found.values())
 
+    def _margin(self, best: Entry) -> float:
+        return ACCURACY_MARGIN if is_share(self._quality) else LOSS_MARGIN * abs(best.value(self._quality))
+
     def _is_equivalent(self, best: Entry, found: Difference, noise: Noise) -> bool:
         gap, half_width = abs(found.estimate.value), noise.half_width(_EQUIVALENCE_LEVEL)
         if not is_share(self._quality):
-            return gap + half_width <= LOSS_MARGIN * abs(best.value(self._quality))
+            return gap + half_width <= self._margin(best)
         amount, dof = noise.examples
         padded = noise.examples._replace(amount=amount + _PSEUDO_DISAGREEMENTS / (dof + 1) ** 2)
-        return gap + noise._replace(examples=padded).half_width(_EQUIVALENCE_LEVEL) <= ACCURACY_MARGIN
+        return gap + noise._replace(examples=padded).half_width(_EQUIVALENCE_LEVEL) <= self._margin(best)
 
     def _exceeds_min_gap(self, entry: Entry, best: Entry, seeds: int) -> bool:
         if is_on_questions(self._quality):
