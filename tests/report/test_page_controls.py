@@ -33,7 +33,7 @@ def grid(tmp_path):
             }
             folder = write_cell(tmp_path, method, batch=batch, loss=loss, metrics=costs, record={"notes": ["On LoRA."]})
             folder.write_result(folder.result().model_copy(update={"predicted_bytes": {"weights": peak}}))
-    write_cell(tmp_path, "dora", batch=1, status="failed", error=REASON)
+    write_cell(tmp_path, "dora", batch=1, status="failed", error=REASON, name="lora")
     write_cell(tmp_path, "dora", batch=16, status="oom", error="No room.")
 
 

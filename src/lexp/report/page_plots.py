@@ -1,9 +1,8 @@
 """Compute what the page plots: its axes, curves, learning rates and memory split."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from itertools import product
+from itertools import combinations, product
 from statistics import fmean
 from typing import Any
 
@@ -76,9 +75,11 @@ def default_axes(comparison: Comparison, measures: dict[str, Measure]) -> list[d
 
 
 def _grid_keys(comparison: Comparison, source: str) -> list[str]:
-    """The settings that vary among a source's rows, and so can span a heat map."""
-    pairs = dict.fromkeys(pair for e in comparison.entries if e.source == source for pair in e.settings.items())
-    return [key for key, levels in Counter(key for key, _ in pairs).items() if levels > 1 and key != "seed"]
+    """The settings that vary among a source's rows, led by the two that fill the most squares of a heat map."""
+    rows = [entry.settings for entry in comparison.entries if entry.source == source]
+    keys = [key for key in rows[0] if key != "seed" and len({row[key] for row in rows}) > 1]
+    pair = max(combinations(keys, 2), key=lambda two: len({(row[two[0]], row[two[1]]) for row in rows}), default=())
+    return list(dict.fromkeys([*pair, *keys]))
 
 
 def memory_split(entry: Entry) -> dict[str, list[Any]]:

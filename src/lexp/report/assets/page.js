@@ -17,14 +17,20 @@ function change(values) {
 }
 
 function currentView() {
-  const unit = Object.hasOwn(data.limit.units, stateOf("unit")) ? stateOf("unit") : DEFAULTS.unit, amount = Number(stateOf("limit"));
+  const unit = Object.hasOwn(data.limit.units, stateOf("unit")) ? stateOf("unit") : DEFAULTS.unit,
+    amount = Number(stateOf("limit"));
   const limit = amount > 0 ? { bytes: amount * data.limit.units[unit], text: `${amount} ${unit}` } : null;
   const { unlimited, limited } = data.headlines;
   const headline = limit ? (limited.findLast(([size]) => size <= limit.bytes) ?? limited[0])[1] : unlimited;
-  const sorting = sortingOf(stateOf("sort")), rows = sorted(filtered(stateOf("filter"), limit), sorting);
+  const sorting = sortingOf(stateOf("sort")),
+    rows = sorted(filtered(stateOf("filter"), limit), sorting);
   const shownAxes = data.axes.filter(({ source }) => rows.some((row) => row.ok && row.source === source));
   return {
-    rows, sorting, limit, unit, headline,
+    rows,
+    sorting,
+    limit,
+    unit,
+    headline,
     recommended: data.rows.find((row) => row.entry === headline.entry),
     axes: shownAxes[0],
     gridAxes: shownAxes.find(({ grid }) => grid.length > 1),
@@ -33,7 +39,8 @@ function currentView() {
 
 // A list shows the reader's choice, or else what suits the rows in view.
 function offer(id, options, usual) {
-  const list = byId(id), names = options.map(([name]) => name);
+  const list = byId(id),
+    names = options.map(([name]) => name);
   if (String(names) !== String([...list.options].map((option) => option.value))) {
     list.replaceChildren(...options.map(([name, title]) => new Option(title, name)));
   }
@@ -43,27 +50,44 @@ function offer(id, options, usual) {
 function drawControls({ rows, limit, unit, axes, gridAxes }) {
   // Setting a field's value would disturb what is being typed in it.
   for (const id of ["filter", "limit"]) if (byId(id).value !== stateOf(id)) byId(id).value = stateOf(id);
-  byId("limit").placeholder = data.limit.own ? Number((data.limit.own / data.limit.units[unit]).toPrecision(3)) : "none";
+  byId("limit").placeholder = data.limit.own
+    ? Number((data.limit.own / data.limit.units[unit]).toPrecision(3))
+    : "none";
   byId("log").checked = Boolean(stateOf("log"));
-  const metrics = Object.entries(data.measures).map(([name, { title }]) => [name, title]), keys = gridAxes?.grid ?? [];
+  const metrics = Object.entries(data.measures).map(([name, { title }]) => [name, title]),
+    keys = gridAxes?.grid ?? [];
   const showsLimit = limit && rows.some((row) => row.ok && row.held != null && row.values[axes?.y]);
-  offer("unit", Object.keys(data.limit.units).map((name) => [name, name]), unit);
+  offer(
+    "unit",
+    Object.keys(data.limit.units).map((name) => [name, name]),
+    unit,
+  );
   offer("x", metrics, showsLimit ? data.heldMetric : axes?.x);
   offer("y", metrics, axes?.y);
   offer("heat", metrics, gridAxes?.y);
-  offer("heat-rows", keys.map((key) => [key, key]), keys[0]);
-  offer("heat-columns", keys.map((key) => [key, key]), keys[1]);
+  offer(
+    "heat-rows",
+    keys.map((key) => [key, key]),
+    keys[0],
+  );
+  offer(
+    "heat-columns",
+    keys.map((key) => [key, key]),
+    keys[1],
+  );
 }
 
 function drawHeadline({ headline, limit }) {
   // Python has escaped these.
   for (const id of ["answer", "recommendation"]) byId(id).innerHTML = headline[id];
   for (const slot of byId("headline").querySelectorAll(".limit")) slot.textContent = limit.text;
-  for (const command of byId("headline").querySelectorAll("pre")) command.replaceWith(copyable(command.cloneNode(true)));
+  for (const command of byId("headline").querySelectorAll("pre"))
+    command.replaceWith(copyable(command.cloneNode(true)));
 }
 
 function draw() {
-  const view = currentView(), isEmpty = !view.rows.length;
+  const view = currentView(),
+    isEmpty = !view.rows.length;
   drawnWidth = pageWidth();
   drawControls(view);
   drawHeadline(view);

@@ -23,12 +23,19 @@ function shortened(text, pixels) {
 
 // A tooltip wider than its plot would be cut off.
 const tooltip = (label, ...lines) =>
-  [...(label.match(isNarrow() ? /\S.{0,26}(?=\s|$)|\S{27}/g : /\S.{0,70}(?=\s|$)|\S{71}/g) ?? []), ...lines].map(plain).join("<br>");
+  [...(label.match(isNarrow() ? /\S.{0,26}(?=\s|$)|\S{27}/g : /\S.{0,70}(?=\s|$)|\S{71}/g) ?? []), ...lines]
+    .map(plain)
+    .join("<br>");
 
 function plot(target, traces, { xaxis, yaxis, margin, ...own }) {
   const axis = ({ title, ...rest }) => ({
-    gridcolor: themed("rule"), zeroline: false, automargin: true, separatethousands: true, minexponent: 6,
-    title: { text: title, standoff: 10, font: { size: isNarrow() ? 12 : 13 } }, ...rest,
+    gridcolor: themed("rule"),
+    zeroline: false,
+    automargin: true,
+    separatethousands: true,
+    minexponent: 6,
+    title: { text: title, standoff: 10, font: { size: isNarrow() ? 12 : 13 } },
+    ...rest,
   });
   const layout = {
     // The size is set here and not by Plotly, whose own resizing forgets the height.
@@ -37,7 +44,12 @@ function plot(target, traces, { xaxis, yaxis, margin, ...own }) {
     font: { family: "system-ui, sans-serif", size: isNarrow() ? 11 : 12, color: themed("text") },
     paper_bgcolor: themed("page"),
     plot_bgcolor: themed("page"),
-    hoverlabel: { bgcolor: themed("panel"), bordercolor: themed("border"), font: { color: themed("text") }, align: "left" },
+    hoverlabel: {
+      bgcolor: themed("panel"),
+      bordercolor: themed("border"),
+      font: { color: themed("text") },
+      align: "left",
+    },
     modebar: { bgcolor: themed("page"), color: themed("muted"), activecolor: themed("text") },
     showlegend: false,
     // A finger on a plot scrolls the page.
@@ -51,17 +63,23 @@ function plot(target, traces, { xaxis, yaxis, margin, ...own }) {
   if (lastDrawn.get(target) === figure) return;
   lastDrawn.set(target, figure);
   // Plotly's own buttons include one that uploads the data.
-  const buttons = { displaylogo: false, displayModeBar: hasTouch.matches ? false : "hover", modeBarButtons: [["toImage", "resetScale2d"]] };
+  const buttons = {
+    displaylogo: false,
+    displayModeBar: hasTouch.matches ? false : "hover",
+    modeBarButtons: [["toImage", "resetScale2d"]],
+  };
   Plotly.react(target, traces, layout, buttons);
 }
 
 // A key outside its plot wraps as text does. Plotly's would take the plot's room, and scroll by itself.
 function drawKey(id, items) {
-  byId(id).replaceChildren(...items.map(({ name, color, mark, dash }) => {
-    const item = element("span", name);
-    if (mark) item.dataset.mark = mark;
-    item.style.setProperty("--colour", color);
-    item.style.setProperty("--dash", { dash: "dashed", dot: "dotted" }[dash] ?? "solid");
-    return item;
-  }));
+  byId(id).replaceChildren(
+    ...items.map(({ name, color, mark, dash }) => {
+      const item = element("span", name);
+      if (mark) item.dataset.mark = mark;
+      item.style.setProperty("--colour", color);
+      item.style.setProperty("--dash", { dash: "dashed", dot: "dotted" }[dash] ?? "solid");
+      return item;
+    }),
+  );
 }

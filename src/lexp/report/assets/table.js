@@ -2,15 +2,31 @@
 
 const columns = [
   ...data.columns.texts.map((title, n) => ({
-    name: title, title, text: (row) => (title === "status" && row.status) || row.texts[n], compare: compareTexts, firstWay: 1,
+    name: title,
+    title,
+    text: (row) => (title === "status" && row.status) || row.texts[n],
+    compare: compareTexts,
+    firstWay: 1,
     key: (row) => (row.untrained || ["", "-"].includes(row.texts[n]) ? null : row.texts[n].replace(/ untuned$/, "")),
   })),
   ...data.columns.metrics.map((metric, n) => ({
-    name: metric, title: data.columns.numbers[n], text: (row) => row.numbers[n], compare: (a, b) => a - b, isFigure: true,
-    firstWay: -(data.measures[metric]?.better ?? 1), key: (row) => (row.numbers[n] === "-" ? null : value(row, metric)),
+    name: metric,
+    title: data.columns.numbers[n],
+    text: (row) => row.numbers[n],
+    compare: (a, b) => a - b,
+    isFigure: true,
+    firstWay: -(data.measures[metric]?.better ?? 1),
+    key: (row) => (row.numbers[n] === "-" ? null : value(row, metric)),
   })),
 ];
-const nameColumn = { name: "row", title: "row", text: (row) => row.label, key: (row) => row.label, compare: naturally, firstWay: 1 };
+const nameColumn = {
+  name: "row",
+  title: "row",
+  text: (row) => row.label,
+  key: (row) => row.label,
+  compare: naturally,
+  firstWay: 1,
+};
 // A phone has room for a row's name and its main figures. The rest lie to their right.
 const narrowColumns = unique([
   nameColumn,
@@ -27,21 +43,29 @@ function sortingOf(text) {
 
 function sorted(rows, sorting) {
   if (!sorting) return rows;
-  const { column: { key, compare }, way } = sorting;
+  const {
+    column: { key, compare },
+    way,
+  } = sorting;
   // What was not measured comes last either way.
-  return rows.sort((a, b) => (key(a) == null) - (key(b) == null) || (key(a) == null ? 0 : way * compare(key(a), key(b))));
+  return rows.sort(
+    (a, b) => (key(a) == null) - (key(b) == null) || (key(a) == null ? 0 : way * compare(key(a), key(b))),
+  );
 }
 
 // A heading sorts with the best first, then the other way, and then not at all.
-const headings = new Map([...columns, nameColumn].map((column) => {
-  const button = element("button", column.title);
-  button.onclick = () => {
-    const sorting = sortingOf(stateOf("sort")), { firstWay, name } = column;
-    const way = sorting?.column !== column ? firstWay : sorting.way === firstWay ? -firstWay : 0;
-    change({ sort: way ? `${way < 0 ? "-" : ""}${name}` : "" });
-  };
-  return [column, holding(element("th", "", column.isFigure ? "figure" : ""), button)];
-}));
+const headings = new Map(
+  [...columns, nameColumn].map((column) => {
+    const button = element("button", column.title);
+    button.onclick = () => {
+      const sorting = sortingOf(stateOf("sort")),
+        { firstWay, name } = column;
+      const way = sorting?.column !== column ? firstWay : sorting.way === firstWay ? -firstWay : 0;
+      change({ sort: way ? `${way < 0 ? "-" : ""}${name}` : "" });
+    };
+    return [column, holding(element("th", "", column.isFigure ? "figure" : ""), button)];
+  }),
+);
 
 const figureCell = (figure) => element("td", figure, figure[0] === "*" ? "figure best" : "figure");
 
@@ -61,9 +85,14 @@ function details(row) {
       ["To inspect it", copyable(element("pre", show))],
       ...(command ? [["To repeat it", copyable(element("pre", command))]] : []),
     ];
-    return holding(element("dl"), ...facts.flatMap(([name, fact]) => [element("dt", name), holding(element("dd"), fact)]));
+    return holding(
+      element("dl"),
+      ...facts.flatMap(([name, fact]) => [element("dt", name), holding(element("dd"), fact)]),
+    );
   });
-  const rerun = row.cells[0].command ? [element("p", "A finished cell is skipped. Add rerun=true to train it again.", "hint")] : [];
+  const rerun = row.cells[0].command
+    ? [element("p", "A finished cell is skipped. Add rerun=true to train it again.", "hint")]
+    : [];
   return [...(row.failed ? [] : row.notes).map((note) => element("p", note)), ...lists, ...rerun];
 }
 
@@ -74,7 +103,9 @@ function tagsOf(row, { limit, recommended }) {
     row === recommended && element("span", "recommended", "tag recommended"),
     isOver(row, limit) && element("span", "over limit", "tag excess"),
     notes && Object.assign(element("span", counted(notes, "note"), "tag"), { title: row.notes.join("\n") }),
-  ].filter(Boolean).flatMap((tag) => [" ", tag]);
+  ]
+    .filter(Boolean)
+    .flatMap((tag) => [" ", tag]);
 }
 
 function rowGroup(row, shownColumns, view) {
@@ -84,7 +115,8 @@ function rowGroup(row, shownColumns, view) {
   const line = group.appendChild(element("tr", "", "row"));
   for (const { name, text, isFigure } of shownColumns) {
     const [, main, aside] = text(row).match(isFigure ? /^(.*?)( [[±].*)?$/ : name === "lr" ? /^(\S*)(.*)$/ : /^(.*)$/s);
-    const gap = row.gaps?.[name], cell = line.appendChild(isFigure ? figureCell(main) : element("td", main));
+    const gap = row.gaps?.[name],
+      cell = line.appendChild(isFigure ? figureCell(main) : element("td", main));
     if (aside || gap) cell.append(element("small", aside || ` (${gap})`));
     cell.classList.toggle("held", name === data.heldMetric);
     if (name === "status" && !isNarrow()) cell.append(...tagsOf(row, view));
@@ -108,12 +140,15 @@ function rowGroup(row, shownColumns, view) {
 }
 
 function drawTable(view) {
-  const { rows, sorting, limit } = view, table = byId("table");
+  const { rows, sorting, limit } = view,
+    table = byId("table");
   const isUsed = ({ text }, n) => n === 0 || rows.some((row) => !["", "-"].includes(text(row)));
   const shownColumns = (isNarrow() ? narrowColumns : columns).filter(isUsed);
-  const line = table.tHead.rows[0], wanted = shownColumns.map((column) => headings.get(column));
+  const line = table.tHead.rows[0],
+    wanted = shownColumns.map((column) => headings.get(column));
   // A heading that is left in place keeps the keyboard's focus.
-  if (line.cells.length !== wanted.length || wanted.some((cell, n) => cell !== line.cells[n])) line.replaceChildren(...wanted);
+  if (line.cells.length !== wanted.length || wanted.some((cell, n) => cell !== line.cells[n]))
+    line.replaceChildren(...wanted);
   for (const [column, heading] of headings) {
     heading.ariaSort = sorting?.column === column ? (sorting.way > 0 ? "ascending" : "descending") : null;
   }
@@ -121,8 +156,11 @@ function drawTable(view) {
   table.append(...rows.map((row) => rowGroup(row, shownColumns, view)));
   table.classList.remove("tight");
   table.classList.toggle("tight", table.offsetWidth > table.parentNode.clientWidth);
+  byId("sideways").hidden = table.offsetWidth <= table.parentNode.clientWidth;
   const over = rows.filter((row) => isOver(row, limit)).length;
-  byId("over").textContent = over ? `Over the limit of ${limit.text}: ${counted(over, "row")}. The filter fits=yes hides them.` : "";
+  byId("over").textContent = over
+    ? `Over the limit of ${limit.text}: ${counted(over, "row")}. The filter fits=yes hides them.`
+    : "";
 }
 
 function revealRow(row) {
@@ -135,12 +173,20 @@ function revealRow(row) {
 
 function drawSides({ rows: shown }) {
   const sections = data.sides.map(({ title, headings, rows, caption }) => {
-    const section = element("section"), frame = element("div", "", "scroll"), table = frame.appendChild(element("table"));
-    table.createTHead().insertRow().append(
-      ...headings.texts.map((text) => element("th", text)), ...headings.numbers.map((text) => element("th", text, "figure")));
+    const section = element("section"),
+      frame = element("div", "", "scroll"),
+      table = frame.appendChild(element("table"));
+    table
+      .createTHead()
+      .insertRow()
+      .append(
+        ...headings.texts.map((text) => element("th", text)),
+        ...headings.numbers.map((text) => element("th", text, "figure")),
+      );
     const body = table.createTBody();
     for (const { row, texts, numbers } of rows) {
-      if (row == null || shown.includes(data.rows[row])) body.insertRow().append(...texts.map((text) => element("td", text)), ...numbers.map(figureCell));
+      if (row == null || shown.includes(data.rows[row]))
+        body.insertRow().append(...texts.map((text) => element("td", text)), ...numbers.map(figureCell));
     }
     section.hidden = !body.rows.length;
     return holding(section, element("h2", title), frame, element("p", caption, "hint"));
