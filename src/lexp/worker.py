@@ -6,6 +6,7 @@ import traceback
 
 import torch
 
+from lexp.compat.lightning import set_torch_flags
 from lexp.models.libraries import forbid_hub_kernels
 from lexp.plan.predict import write_forecast
 from lexp.runtime.heartbeat import Heartbeat
@@ -29,6 +30,7 @@ def work() -> None:
     if job.threads and job.threads != torch.get_num_threads():
         torch.set_num_threads(job.threads)
     if job.kind == "train":
+        set_torch_flags(job.spec.trainer.deterministic, job.spec.trainer.benchmark)  # Loading computes too.
         run_cell(job, heartbeat)
     try:
         _JOBS[job.kind](job)

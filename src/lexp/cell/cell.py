@@ -11,7 +11,7 @@ from lexp.cell.continuation import check_continuation
 from lexp.cell.identity import identity, lineage, recipe, user_code_digests
 from lexp.cell.legality import needs_reference, why_unsupported
 from lexp.cell.naming import existing_folder, folder_name, title_settings
-from lexp.cell.resolve import ignores, resolve
+from lexp.cell.resolve import DEV_RUN, ignores, resolve
 from lexp.devices.machine import Device
 from lexp.inputs import Inputs
 from lexp.optim.capabilities import borrows_adams_rate
@@ -122,6 +122,12 @@ class Cell:
             )
         if self.spec.trial and needs_reference(self.spec) and not self.request.timed_for:
             notes.append("A trial computes no reference, so its losses and rewards mean nothing.")
+        if (limit := self.spec.trainer.limit_val_batches) and not self.spec.trial:
+            rows = f"{limit:.0%} of the" if limit < 1 else f"{limit * self.spec.global_batch:,}"
+            notes.append(f"trainer.limit_val_batches={limit} evaluates on at most {rows} held-out rows of a source.")
+        for flag in ("detect_anomaly", "deterministic", "profiler"):
+            if getattr(self.spec.trainer, flag):
+                notes.append(f"Speed and memory were measured with trainer.{flag}, which can cost both.")
         if not self.raised_batch():
             return notes
         return [
@@ -192,6 +198,8 @@ class Cell:
         drawn_by = None if spec.model.pretrained and not spec.vision.is_on else spec.seed
         used = spec.model_dump(include=_BASELINE_KEYS, exclude={"data": {"weights"}})
         settings = [used, spec.generation.max_new_tokens, drawn_by]
+        if spec.trainer.limit_val_batches:
+            settings += [spec.trainer.limit_val_batches, spec.global_batch]
         code = [REVISION, user_code_digests(spec).get(spec.scorer), self.versions]
         return digest([settings, code, self.inputs.content(), self.device.name])
 
@@ -200,5 +208,10 @@ class Cell:
         return recorded
 
     def config(self) -> dict[str, Any]:
-        """The settings for `config.yaml`, where `lr` has `lr_scale` multiplied in."""
-        return self.recorded_spec() | {"lr": float(f"{self.spec.learning_rate:.12g}"), "lr_scale": 1.0}
+        """The settings for `config.yaml`, where `lr` has `lr_scale` multiplied in. They repeat the cell."""
+        settings = self.recorded_spec()
+        if self.spec.trainer.fast_dev_run:  # So that trainer.fast_dev_run=false gives the run that was tried.
+            settings |= redact_settings(self.asked.model_dump(mode="json", include=set(DEV_RUN)))
+        if self.asked.vision.native is False:  # Unset, it would let the model see the images.
+            settings["vision"]["native"] = False
+        return settings | {"lr": float(f"{self.spec.learning_rate:.12g}"), "lr_scale": 1.0}

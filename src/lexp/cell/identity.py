@@ -8,7 +8,7 @@ from lexp.spec.keys import HOUSEKEEPING, SAME_RESULT
 from lexp.spec.schema import Spec
 from lexp.utils.digest import digest, file_digest
 from lexp.utils.secrets import redact_settings
-from lexp.utils.user_code import source_file
+from lexp.utils.user_code import partial_targets, source_file
 
 # The inputs' content and the device that was found are hashed in place of names and paths.
 _NOT_IDENTITY: dict[str, Any] = dict.fromkeys(HOUSEKEEPING, True) | {
@@ -53,4 +53,6 @@ def user_code_digests(spec: Spec) -> dict[str, str]:
     targets += [plugin["_target_"] for plugin in spec.callbacks.values() if plugin]
     targets += [spec.scorer] if "." in spec.scorer else []
     targets += [spec.schedule] if spec.has_own_schedule else []
+    parts = [spec.task.args, spec.method.args, spec.optimizer.args, *spec.callbacks.values()]
+    targets += partial_targets(parts)
     return {target: file_digest(file) for target in targets if (file := source_file(target))}

@@ -55,6 +55,7 @@ def existing_folder(output_dir: Path, identity: str) -> Path | None:
 
 def _last_parts(text: str) -> str:
     """Shorten a path, or each path of a list, to its last part."""
+    text = re.sub(r"[^\[,']*-([0-9a-f]{12})/config\.yaml", r"\1", text)  # A cell's settings go by its id.
     if text.startswith("["):
         return re.sub(r"[^\[,]*/(?![,\]])|/", "", text)
     return text.strip("'\"").rstrip("/").rpartition("/")[2] if "/" in text else text

@@ -37,7 +37,8 @@ class Preparer:
         needs_length = spec.continue_from or spec.data.weights
         length = [spec.continue_from, spec.steps, spec.epochs, spec.global_batch, spec.trial] if needs_length else None
         schedule = [spec.schedule, spec.steps, spec.epochs, spec.global_batch] if spec.has_own_schedule else None
-        key = digest([spec.model_dump(include=_PREPARED_KEYS), method, length, schedule, cell.device.threads])
+        limit = spec.trainer.limit_val_batches and [spec.trainer.limit_val_batches, spec.global_batch]
+        key = digest([spec.model_dump(include=_PREPARED_KEYS), method, length, schedule, limit, cell.device.threads])
         if key not in self._prepared:
             peaks, setup = self._workers.peak_tflops, digest([spec.hardware, spec.precision.dtype, cell.device.threads])
             self._prepared[key] = self._run(cell, peaks.get(setup))

@@ -6,11 +6,21 @@ from lexp.models.prequantised import BNB_FORMATS, stored_format
 from lexp.spec.groups import LoraSpec, ModelSpec, StrategySpec
 from lexp.spec.lora_init import DEFAULT
 from lexp.spec.schema import Spec
+from lexp.spec.trainer import TrainerSpec
 from lexp.utils.errors import InputError
 
 _TRIAL_RESETS: dict[str, object] = {"scorer": "none"} | {
     key: Spec.model_fields[key].default for key in ("eval_every", "early_stopping", "keep_best", "checkpoint_every")
 }
+DEV_RUN = _TRIAL_RESETS | {
+    "trial": 86400.0,  # It ends by its steps.
+    "rerun": True,
+    "save_weights": False,
+    "keep_checkpoints": False,
+    "checkpoint_interval": None,
+    "loggers": {},
+}
+"""What `trainer.fast_dev_run` changes. As a trial, it is never ranked, and no other cell takes it for its own."""
 
 
 def resolve(asked: Spec, device: Device, adapter: Adapter | None = None, model: ModelFiles | None = None) -> Spec:
@@ -35,9 +45,16 @@ def resolve(asked: Spec, device: Device, adapter: Adapter | None = None, model: 
             "global_batch": max(asked.global_batch, asked.batch * asked.replicas),
             "callbacks": {name: plugin for name, plugin in asked.callbacks.items() if plugin},
             "loggers": {name: plugin for name, plugin in asked.loggers.items() if plugin},
+            "trainer": _trainer_of(asked),
         }
         | (_TRIAL_RESETS if asked.trial else {})
+        | (DEV_RUN if asked.trainer.fast_dev_run else {})
     )
+
+
+def _trainer_of(asked: Spec) -> TrainerSpec:
+    trainer = asked.trainer.without_false()
+    return trainer.model_copy(update={"min_steps": None}) if asked.trial else trainer
 
 
 def _objective_of(asked: Spec) -> str:

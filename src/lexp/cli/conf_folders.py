@@ -6,6 +6,8 @@ from lexp.utils.digest import digest
 from lexp.utils.errors import InputError, suggestion
 from lexp.utils.locations import builtin_conf
 
+SUFFIXES = (".yaml", ".yml")
+
 
 class ConfFolders:
     def __init__(self, extra: Path | None = None) -> None:
@@ -41,6 +43,34 @@ class ConfFolders:
             if other.read_bytes() != found[0].read_bytes():
                 raise InputError(f"{other} would be ignored, because {found[0]} has the same name. Rename it.")
         return found[0]
+
+    def is_path(self, experiment: str) -> bool:
+        """Whether an experiment is named by its file's path. `ranks.yaml` is an option, if there is such a one."""
+        return experiment.endswith(SUFFIXES) and experiment.removesuffix(".yaml") not in self.options("experiment")
+
+    def as_path(self, path: str) -> str:
+        """Write a path so that it is not taken for an option."""
+        return path if self.is_path(path) else f"./{path}"
+
+    def experiment(self, name: str, beside: Path | None = None) -> Path:
+        """An experiment's file. One that a file outside `experiment/` extends may lie `beside` that."""
+        if beside and not any(beside.is_relative_to(folder / "experiment") for folder in (self.builtin, *self.own)):
+            with_suffix = beside.parent / (name if name.endswith(SUFFIXES) else f"{name}.yaml")
+            if with_suffix.is_file() and with_suffix != beside:
+                return with_suffix
+        if not self.is_path(name):
+            return self.file("experiment", name)
+        if not (path := Path(name).expanduser()).is_file():
+            raise InputError(f"{path}: no such file. Name a file of settings, such as a cell's config.yaml.")
+        return path
+
+    def primary(self, name: str) -> Path | None:
+        """The file that `--config-name` names, or None for the built-in one."""
+        file = name if name.endswith(SUFFIXES) else f"{name}.yaml"
+        found = next((path for folder in (*self.own, Path()) if (path := folder / file).is_file()), None)
+        if found is None and file != "config.yaml":
+            raise InputError(f"--config-name {name}: there is no {file} in ./conf, --config-dir or this folder.")
+        return found
 
     def _unknown(self, group: str, option: str, paths: list[Path]) -> str:
         for path in paths:

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 
-from lexp.cli.conf_folders import ConfFolders
+from lexp.cli.conf_folders import SUFFIXES, ConfFolders
 from lexp.cli.overrides import Axis, to_text
+from lexp.cli.recorded import Recorded, whole_groups
 from lexp.cli.yaml_files import read_yaml
 from lexp.spec import keys
 from lexp.spec.limits import check_cell_count
@@ -32,14 +33,27 @@ class _Layer:
     included: list[Any] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
+    recorded: Recorded | None = None
 
 
-def load_experiment(file: Path, chosen_groups: Sequence[str], folders: ConfFolders) -> dict[str, Any]:
-    """Load the file as a Hydra config. It may say `method: qlora` and `lora.rank: 8`, as the command line does."""
-    config, included = OmegaConf.create({}), []
+class Experiment(NamedTuple):
+    """A Hydra config, in its parts."""
+
+    file: Path
+    included: list[Any]
+    options: dict[str, Any]
+    """Each group's option: its name, or the settings of one that a cell recorded."""
+    settings: dict[str, Any]
+    recorded: Recorded | None
+
+
+def load_experiment(files: Sequence[Path], chosen_groups: Sequence[str], folders: ConfFolders) -> Experiment:
+    """Load each file over the one before. It may say `method: qlora` and `lora.rank: 8`, as the command line does."""
+    config, included, recorded = OmegaConf.create({}), [], None
     options: dict[str, Any] = {}
     settings: dict[str, Any] = {}
-    for layer in _layers(file, folders, ()):
+    for layer in (layer for file in files for layer in _layers(file, folders, ())):
+        recorded = layer.recorded or recorded
         config.merge_with(layer.verbatim)
         included += layer.included
         options |= layer.options
@@ -51,14 +65,12 @@ def load_experiment(file: Path, chosen_groups: Sequence[str], folders: ConfFolde
     for key, value in _without_sources(settings, chosen_groups).items():
         OmegaConf.update(config, key, value)
     tree: Any = OmegaConf.to_container(config)
-    # Hydra wants overrides last in the list.
-    overrides = [{f"override /{group}": option} for group, option in options.items()]
-    return {"defaults": [*included, "_self_", *overrides], **tree}
+    return Experiment(files[-1], included, options, tree, recorded)
 
 
 def _layers(file: Path, folders: ConfFolders, extended_by: tuple[Path, ...]) -> list[_Layer]:
     """Read the experiments that this one extends, and then itself."""
-    if file in extended_by:
+    if file.resolve() in extended_by:
         raise InputError(f"{file} extends itself, through its defaults.")
     body, bases = read_yaml(file), []
     own = _Layer(verbatim={key: body.pop(key) for key in (*SWEEP_KEYS, "hydra") if key in body})
@@ -66,14 +78,28 @@ def _layers(file: Path, folders: ConfFolders, extended_by: tuple[Path, ...]) -> 
     for entry in defaults if isinstance(defaults, list) else [defaults]:
         if isinstance(entry, dict) and all(str(key).startswith("override ") for key in entry):
             own.options |= {key.removeprefix("override ").lstrip(" /"): option for key, option in entry.items()}
-        elif not isinstance(entry, str) or entry.startswith("/"):
+        elif isinstance(entry, dict) and all(str(key).lstrip("/") in (*keys.GROUPS, "experiment") for key in entry):
+            own.options |= {key.lstrip("/"): option for key, option in entry.items()}  # As a primary config has them.
+        elif not isinstance(entry, str) or (entry.startswith("/") and not entry.endswith(SUFFIXES)):
             own.included.append(entry)
-        elif entry != "_self_":
-            bases += _layers(folders.file("experiment", entry), folders, (*extended_by, file))
-    for key, value in keys.flatten(body).items():
+        elif entry != "_self_" and not _is_built_in(entry, file, folders):
+            bases += _layers(folders.experiment(entry, beside=file.absolute()), folders, (*extended_by, file.resolve()))
+    if chosen := own.options.pop("experiment", None):
+        bases += _layers(folders.file("experiment", str(chosen)), folders, (*extended_by, file.resolve()))
+    if whole_groups(body):
+        own.recorded = Recorded.of(file, body, is_one_cell=not any(map(own.verbatim.get, SWEEP_KEYS)))
+        own.options |= own.recorded.groups
+    for key, value in (own.recorded.settings if own.recorded else keys.flatten(body)).items():
         _check_key(key, file)
         (own.options if key in keys.GROUPS and isinstance(value, str) else own.settings)[key] = value
     return [*bases, own]
+
+
+def _is_built_in(entry: str, file: Path, folders: ConfFolders) -> bool:
+    """Whether an entry of `defaults` names lexp's own config or schema, which every file extends anyway."""
+    if entry not in ("config", "schema") or entry in folders.options("experiment"):
+        return False
+    return file.stem == entry or not file.with_name(f"{entry}.yaml").is_file()
 
 
 def _without_sources(settings: dict[str, Any], groups: Sequence[str]) -> dict[str, Any]:
@@ -108,19 +134,22 @@ def points(config: Mapping[str, Any], command_line: Sequence[Axis], file: Path |
 
 def _check_key(key: str, file: Path | None) -> None:
     try:
-        keys.check_key(key)
+        keys.check_key(key[1:] if key.startswith("~") and keys.has_entries(key[1:]) else key)
     except InputError as mistake:
         raise InputError(f"{file}: {mistake}") from None
 
 
-def discard_replaced_presets(tree: dict[str, Any], files: Mapping[str, Path], explicit: set[str]) -> None:
+def discard_replaced_presets(
+    tree: dict[str, Any], options: Mapping[str, Path | dict[str, Any]], explicit: set[str], folders: ConfFolders
+) -> None:
     """Reset a preset's settings where `model.id` or `data.path` replaces its source, except for `explicit` keys."""
     defaults = keys.defaults()
     for group, source in _SOURCE_KEYS.items():
         settings = tree[group]
         if f"{group}.{source}" not in explicit:
             continue
-        preset = read_yaml(files[group], group)
+        option = options[group]
+        preset = read_yaml(option, group) if isinstance(option, Path) else _preset_within(option, group, folders)
         # With no id, a model preset is its architecture.
         if settings[source] == preset.get(source) or (group == "model" and settings[source] is None):
             continue
@@ -131,8 +160,18 @@ def discard_replaced_presets(tree: dict[str, Any], files: Mapping[str, Path], ex
                 settings[key] = {name: value for name, value in settings[key].items() if name in inner}
             elif f"{group}.{key}" not in explicit and key in defaults[group]:
                 settings[key] = defaults[group][key]
-    if tree["model"]["pretrained"] is True and any(key.startswith("model.architecture") for key in explicit):
+    is_shaped = tree["model"].get("architecture") and any(key.startswith("model.architecture") for key in explicit)
+    if tree["model"]["pretrained"] is True and is_shaped:
         raise InputError(
             "model.architecture shapes only a model trained from scratch. "
             "Set model.pretrained=false, or change a pretrained model's settings under model.config."
         )
+
+
+def _preset_within(recorded: dict[str, Any], group: str, folders: ConfFolders) -> dict[str, Any]:
+    """The part of a cell's model or data that came with its source. What its command had set stays."""
+    source, name = _SOURCE_KEYS[group], recorded["name"]
+    preset = read_yaml(folders.file(group, name), group) if name in folders.options(group) else {}
+    if preset.get(source) != recorded.get(source):
+        preset = {}
+    return dict.fromkeys([*preset, "revision", "generator"]) | {source: recorded.get(source)}

@@ -15,15 +15,14 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
-from lexp.cli.compose import CONFIG_NAME, Composer
-from lexp.cli.overrides import for_hydra, option_name, parse_arguments
+from lexp.cli.compose import CONFIG_NAME, Composer, as_input_errors
+from lexp.cli.overrides import for_hydra, option_name
 from lexp.compat.hydra import BUILT_IN_PLUGINS, Callbacks
 from lexp.display.display import Display
 from lexp.results.labels import distinguishing, typed_settings
 from lexp.results.ranking import criterion_of
 from lexp.results.units import show_duration
 from lexp.runtime.workers import Workers
-from lexp.spec.limits import check_cell_count
 from lexp.spec.schema import Request
 from lexp.sweep.batch_search import BatchTuner
 from lexp.sweep.executors.nodes import Torchrun
@@ -33,6 +32,8 @@ from lexp.sweep.search.driver import RaceDriver, check_search, is_search
 from lexp.utils.errors import InputError
 
 _SLURM = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"
+# Where Hydra's plugins for Optuna, Ax and Nevergrad keep the number of cells that they will draw.
+_DRAWS = ("n_trials", "ax_config.max_trials", "optim.budget")
 
 _Task = Callable[[DictConfig], float]
 
@@ -54,6 +55,8 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
         if is_search([asked]) or (asked.spec.budget and sweep.budget == math.inf):
             raise InputError("A sweeper plugin makes its own search. Leave out lr=auto, search=race and budget.")
         (request,) = tuner.resolve_auto([asked])
+        if sweep.journal.draws_cells:
+            sweep.display.drawn(sweep.cell_for(request), sweep.swept)
         result = sweep.run(request)
         metric = criterion_of(result).metric if request.spec.objective == "auto" else request.spec.objective
         objective = result.metrics.get(metric) if result.status == "ok" else None
@@ -61,12 +64,11 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
 
     if not choose_executor(composer, sweep):
         return False
-    sweeper = composer.hydra_settings()["sweeper"]
     sweep.journal.arguments = composer.arguments
-    if sweeper["_target_"].startswith(BUILT_IN_PLUGINS) and not sweeper["params"]:
-        _launch_cells(composer, sweep, tuner, task)
-    else:
+    if composer.has_sweeper_plugin:
         _launch_sweeper(composer, sweep, task)
+    else:
+        _launch_cells(composer, sweep, tuner, task)
     sweep.end()
     return True
 
@@ -88,6 +90,7 @@ def _join_torchrun(torchrun: Torchrun, composer: Composer, sweep: Sweep) -> bool
     if not torchrun.join(sweep.workers, Path(typed.get("output_dir", config.output_dir)).expanduser().absolute()):
         return False
     swept = {*typed, *(config.get("sweep") or {}), *(key for cell in config.get("cells") or [] for key in cell)}
+    swept |= {*(config.hydra.sweeper.get("params") or ())}
     for key, started in (("nodes", torchrun.nodes), ("devices", torchrun.processes)):
         if key not in swept and config[key] < started:
             sweep.display.warn(
@@ -107,22 +110,22 @@ def _use_slurm(sweep: Sweep, config: DictConfig) -> None:
 
 
 def _launch_sweeper(composer: Composer, sweep: Sweep, task: _Task) -> None:
-    """Let a sweeper plugin, or `hydra.sweeper.params`, choose the cells."""
-    config, hydra = composer.primary_config(), GlobalHydra.instance().hydra
-    assert hydra is not None
+    """Let a sweeper plugin choose the cells."""
+    config, (experiment, *others) = composer.primary_config(), composer.experiment_overrides()
+    if others:
+        raise InputError("A sweeper plugin searches within one experiment. Run each by itself.")
     if config.get("sweep") or config.get("cells"):
         raise InputError("An experiment's sweep and cells cannot be combined with hydra.sweeper. Keep one.")
-    if config.hydra.sweeper._target_.startswith(BUILT_IN_PLUGINS):  # It lists every cell before it runs one.
-        params = [f"{key}={values}" for key, values in config.hydra.sweeper.params.items()]
-        swept = {axis.key: axis.values for axis in (*parse_arguments(params, hydra.config_loader), *composer.axes)}
-        check_cell_count(math.prod(map(len, swept.values())))
     sweep.journal.draws_cells = True
-    sweep.swept = {*(config.hydra.sweeper.get("params") or ()), *(axis.key for axis in composer.axes if axis.is_sweep)}
+    params = [key.lstrip("+") for key in config.hydra.sweeper.get("params") or ()]
+    sweep.swept = {*params, *(axis.key for axis in composer.axes if axis.is_sweep)}
+    sweep.display.drawing(next(filter(None, (OmegaConf.select(config.hydra.sweeper, key) for key in _DRAWS)), None))
     if sweep.executor.has_queue:
         composer.use_basic_launcher()  # The task function has each cell submitted, and waits for it.
-    axes = [for_hydra(axis.key, ",".join(axis.values)) for axis in composer.axes]
-    experiment = composer.experiment_overrides()[0]
-    hydra.multirun(CONFIG_NAME, task, [*composer.hydra_overrides, *experiment, *axes, "hydra.mode=MULTIRUN"])
+    axes = [for_hydra(axis.key, axis.function or ",".join(axis.values)) for axis in composer.axes]
+    overrides = [*composer.hydra_overrides, *experiment, *axes, "hydra.mode=MULTIRUN"]
+    with as_input_errors():
+        composer.hydra.multirun(CONFIG_NAME, task, overrides)
 
 
 def _launch_cells(composer: Composer, sweep: Sweep, tuner: BatchTuner, task: _Task) -> None:

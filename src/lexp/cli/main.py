@@ -30,6 +30,7 @@ SUBCOMMANDS = {
     "sync": "deliver to MLflow whatever results it lacks",
     "ui": "open MLflow's UI on this folder's runs",
 }
+COMPLETION_FLAGS = ("-sc", "--shell-completion")
 _MODULES = {"import": "import_logs", "eval": "evaluate"}
 
 _EXIT_MISTAKE, _EXIT_INTERRUPTED = 2, 130
@@ -61,10 +62,13 @@ def dispatch(arguments: Sequence[str]) -> int:
 
 def _choose(arguments: list[str]) -> tuple[str, list[str]]:
     """The command's module in `lexp.cli`, and its own arguments."""
+    if arguments and arguments[0] in COMPLETION_FLAGS:
+        return "completion", arguments
     if not arguments or not arguments[0].isidentifier():
         return "run", arguments
     word, *rest = arguments
     if word not in SUBCOMMANDS:
         hint = suggestion(word, SUBCOMMANDS) or " Settings are written KEY=VALUE; see lexp --help."
+        hint = " To repeat the winner, write best/config.yaml." if word == "best" else hint
         raise InputError(f"Unknown command '{word}'.{hint}")
     return _MODULES.get(word, word), rest

@@ -3,7 +3,6 @@
 import argparse
 from functools import cache, partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from rich.text import Text
 
 from lexp.cell.inputs import InputFinder
 from lexp.cell.resolve import with_tokens_of
-from lexp.cli.compose import composing
+from lexp.cli.compose import add_config_flags, composing
 from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus, Split
 from lexp.data.sides import SideStore
@@ -33,11 +32,11 @@ _MAX_ROWS_NAMED = 20
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="lexp preview", description="Show what would be trained.")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings, after any FILE.yaml")
     parser.add_argument("-n", "--rows", type=int, default=3, help="how many examples to show, of each source")
-    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="look here too, after ./conf")
+    add_config_flags(parser)
     options = parser.parse_intermixed_args(arguments)
-    with composing(options.overrides, options.config_dir) as composer:
+    with composing(options.overrides, options.config_dir, options.config_name) as composer:
         if composer.is_sweep:
             raise InputError("lexp preview shows one setting at a time. Give each key one value.")
         spec = composer.requests(composer.jobs()[:1])[0].spec

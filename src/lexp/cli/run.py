@@ -6,20 +6,21 @@ import textwrap
 from importlib.metadata import version
 from pathlib import Path
 
-import yaml
 from rich.console import Console
 
-from lexp.cli.compose import Composer, composing
+from lexp.cli.compose import add_config_flags, composing
 from lexp.cli.conf_folders import ConfFolders
 from lexp.cli.launch import launch, open_sweep
-from lexp.cli.main import SUBCOMMANDS
+from lexp.cli.main import COMPLETION_FLAGS, SUBCOMMANDS
 from lexp.cli.output import invocation, mlflow_advice, say
+from lexp.cli.show_config import INFO, print_config, print_info
 from lexp.results.labels import short_path
 from lexp.runtime.workers import Workers
 from lexp.spec import keys
 from lexp.sweep.runner import Sweep
+from lexp.utils.errors import InputError
 from lexp.utils.printable import shell_command
-from lexp.utils.secrets import redact_override, redact_settings
+from lexp.utils.secrets import redact_override
 
 _FIRST_LOOK_BELOW_ROWS = 1000
 _REAL_SIZE = {"data.train_size": 4000, "data.eval_size": 400}
@@ -28,10 +29,17 @@ _REAL_SIZE = {"data.train_size": 4000, "data.eval_size": 400}
 def main(arguments: list[str], workers: Workers | None = None) -> int:
     """Run the command. Callers that run many sweeps pass their own `workers`, to import the libraries only once."""
     options = _parser().parse_intermixed_args(arguments)
-    with composing(options.overrides, options.config_dir) as composer:
+    if options.shell_completion:
+        raise InputError('--shell-completion comes first, and by itself: eval "$(lexp -sc install=bash)"')
+    if options.package and not options.cfg:
+        raise InputError("--package chooses a part of what --cfg prints. Add --cfg job.")
+    with composing(options.overrides, options.config_dir, options.config_name) as composer:
         composer.require_multirun(options.multirun)
         if options.cfg:
-            _print_configs(composer)
+            print_config(composer, options.cfg, options.package, options.resolve)
+            return 0
+        if options.info:
+            print_info(composer, options.info)
             return 0
         with open_sweep(workers) as sweep:
             try:
@@ -40,7 +48,7 @@ def main(arguments: list[str], workers: Workers | None = None) -> int:
                         return 0
             finally:
                 if sweep.outcomes:
-                    _print_summary(sweep, arguments, options)
+                    _print_summary(sweep, composer.files.pinned(arguments), options)
     results = [outcome.result for outcome in sweep.outcomes]
     has_answer = sweep.ran_out_of_time or any(result.status == "ok" and not result.timed_for for result in results)
     return 0 if has_answer and all(result.status != "failed" for result in results) else 1
@@ -79,27 +87,28 @@ def _next_steps(sweep: Sweep, arguments: list[str], report: Path | None) -> list
     return [*lines, mlflow_advice(sweep.forwarder)]
 
 
-def _print_configs(composer: Composer) -> None:
-    requests = composer.requests(composer.jobs())
-    autos = [{key: "auto" for key, is_on in (("batch", r.tunes), ("lr", r.lr_auto)) if is_on} for r in requests]
-    specs = [redact_settings(each.spec.model_dump() | auto) for each, auto in zip(requests, autos, strict=True)]
-    print(yaml.safe_dump_all(specs, sort_keys=False, allow_unicode=True), end="")
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lexp",
-        usage="lexp [-m] KEY=VALUE...\n       lexp COMMAND ...",
+        usage="lexp [-m] [FILE.yaml] KEY=VALUE...\n       lexp COMMAND ...",
         description="Train a language model in several ways, and compare them:\n\n"
-        "  lexp -m method=lora,qlora,full batch=1,2,4",
+        "  lexp -m method=lora,qlora,full batch=1,2,4\n"
+        "  lexp -m best/config.yaml seed=1,2",
         epilog=_help_epilog(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the settings, and train nothing")
-    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="look here too, after ./conf")
-    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("-r", "--run", action="store_true", help=argparse.SUPPRESS)
+    shows = parser.add_mutually_exclusive_group()
+    shows.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the settings, and train nothing")
+    shows.add_argument(
+        "-i", "--info", nargs="?", const="all", choices=INFO, metavar="KIND", help=f"Hydra's own: {', '.join(INFO)}"
+    )
+    parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg, print only this part")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg hydra or all, fill in each ${...}")
+    add_config_flags(parser)
+    parser.add_argument(*COMPLETION_FLAGS, action="store_true", help='install it with eval "$(lexp -sc install=bash)"')
     parser.add_argument("--version", action="version", version=f"lexp {version('lexp')}")
     return parser
 

@@ -11,11 +11,12 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from rich.console import Console
 
-from lexp.cli.compose import composing
+from lexp.cli.compose import add_config_flags, composing
 from lexp.cli.launch import choose_executor, open_sweep
 from lexp.cli.output import invocation, mlflow_advice, say, write_output
-from lexp.cli.overrides import quote_literals
+from lexp.cli.overrides import experiment_names, quote_literals
 from lexp.report.console import new_table, plain, print_whole
+from lexp.results.labels import typed_settings
 from lexp.results.units import show_bytes, show_number
 from lexp.runtime.workers import Workers
 from lexp.sweep.batch_search import BatchTuner, TuningResult, out_of_time_warning
@@ -31,13 +32,13 @@ def main(arguments: list[str], workers: Workers | None = None) -> int:
         description="Find the fastest micro-batch and memory options that fit the device or memory_limit.",
         epilog="tune_budget=5m limits the time for all trials, and trial=10s sets the length of each.",
     )
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings, after any FILE.yaml")
     parser.add_argument("--out", type=Path, metavar="FILE", help="by default, a new file in conf/experiment/")
-    parser.add_argument("-cd", "--config-dir", type=Path, metavar="DIR", help="look here too, after ./conf")
+    add_config_flags(parser)
     options = parser.parse_intermixed_args(arguments)
     if options.out is not None and (options.out.is_dir() or options.out.suffix != ".yaml"):
         raise InputError(f"--out {options.out} should name a file that ends in .yaml, which is all that Hydra reads.")
-    with composing(options.overrides, options.config_dir) as composer:
+    with composing(options.overrides, options.config_dir, options.config_name) as composer:
         requests = composer.listed_requests()
         if len(requests) > 1:
             raise InputError(f"lexp tune takes one cell, and this is {len(requests)}. In a sweep, use batch=auto.")
@@ -92,14 +93,18 @@ def write_experiment(overrides: Sequence[str], out: Path | None) -> Path:
 
 def _as_experiment(overrides: Sequence[str]) -> str:
     secret = [override.partition("=")[0] for override in overrides if redact_override(override) != override]
-    quoted = [f"{key}={quote_literals(key, text)}" for key, _, text in (each.partition("=") for each in overrides)]
+    typed = typed_settings(overrides)
+    extended = experiment_names(typed.pop("experiment", "null"))
+    removed = {key: None for key in typed if key.startswith("~")}
+    quoted = [f"{key}={quote_literals(key, text)}" for key, text in typed.items() if key not in removed]
     settings: dict[str, Any] = {
         parsed.key_or_group: parsed.value()
         for parsed in OverridesParser.create().parse_overrides(quoted)
         if parsed.key_or_group not in (*secret, "trial", "tune_budget", "rerun")
     }
-    if extended := settings.pop("experiment", None):
-        settings = {"defaults": [extended], "sweep": None, "cells": None} | settings
+    if extended:
+        settings = {"defaults": extended, "sweep": None, "cells": None} | settings
+    settings |= {"cells": [removed]} if removed else {}
     heading = ["# The batch and memory settings are the fastest that lexp tune found.\n"]
     heading += [f"# {key} holds a secret, so give it on the command line.\n" for key in secret]
     return "".join(heading) + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=False)

@@ -9,6 +9,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
+from lexp.cli.recorded import as_plain_text, whole_groups
 from lexp.compat.hydra import FileConfigSource, get_yaml_loader
 from lexp.spec import keys
 from lexp.utils.errors import InputError
@@ -45,6 +46,7 @@ def read_yaml(file: Path, section: str = "") -> dict[str, Any]:
         content = _load(file, section)
         if not isinstance(content, dict):
             raise InputError(f"{file} should hold keys and values.")
+        content = as_plain_text(content) if whole_groups(content) else content
         loaded: Any = OmegaConf.to_container(OmegaConf.create(content))
     except GrammarParseError as error:
         raise InputError(f"{file}: {explain_interpolation(error)}") from None
@@ -104,7 +106,10 @@ def _with_text_kept(node: yaml.Node, key: str) -> yaml.Node:
     if isinstance(node, yaml.MappingNode):
         outer = "" if key in ("", "sweep", "cells") else f"{key}."
         value = [
-            (name, _with_text_kept(item, key if name.tag == _MERGE else f"{outer}{name.value}")) for name, item in value
+            (name, _with_text_kept(item, key))
+            if name.tag == _MERGE
+            else (_with_text_kept(name, key) if key == "tags" else name, _with_text_kept(item, f"{outer}{name.value}"))
+            for name, item in value
         ]
     elif isinstance(node, yaml.SequenceNode):
         value = [_with_text_kept(item, key) for item in value]

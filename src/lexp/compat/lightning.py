@@ -2,6 +2,13 @@
 
 from typing import Any
 
+from lightning.pytorch.trainer.connectors.accelerator_connector import _set_torch_flags
+
+
+def set_torch_flags(deterministic: Any, benchmark: bool | None) -> None:
+    """Do now what a Trainer with these flags does when it is built."""
+    _set_torch_flags(deterministic=deterministic, benchmark=benchmark)
+
 
 def set_device(module: Any, device: Any) -> None:
     """Change what `module.device` says, without moving a tensor."""

@@ -47,7 +47,7 @@ class Steps:
         self.per_epoch = math.ceil(split.epoch_size / spec.global_batch)
         self.planned = spec.steps or math.ceil(round((spec.epochs or 1) * self.per_epoch, 9))
         check_length(spec, self.planned)
-        self.total = _MAX_TRIAL_STEPS if spec.trial else self.planned
+        self.total = spec.trainer.fast_dev_run or (_MAX_TRIAL_STEPS if spec.trial else self.planned)
 
     def __len__(self) -> int:
         return self.per_epoch

@@ -129,7 +129,7 @@ def load_corpus(spec: Spec, inputs: Inputs, load_tokenizer: Callable[[], Any]) -
     tokenizer, encoder = cache(load_tokenizer), vision_encoder(spec, inputs)
     processor = own_processor(spec, inputs, tokenizer)
     found = load_splits(spec, inputs, tokenizer, encoder, processor=processor)
-    train, held_out = found["train"], found["held_out"]
+    train, held_out = found["train"], limit_held_out(found["held_out"], spec)
     test, unrelated = found.get("test"), found.get("unrelated")
     named = load_test_sets(spec, inputs, tokenizer, encoder, processor)
     return Corpus(train, held_out, test, unrelated, spec.seq_len, inputs, encoder, processor, named)
@@ -213,6 +213,17 @@ def load_splits(
             remedy = " Raise seq_len." if "seq_len" in reasons else ""
             raise InputError(f"No {split.name} row has a token to train. {reasons}{remedy}".strip())
     return found
+
+
+def limit_held_out(split: Split, spec: Spec) -> Split:
+    """Apply `trainer.limit_val_batches`. The rows that it leaves out are not trained on either."""
+    if spec.trainer.limit_val_batches is None:
+        return split
+    rows = _shuffled(np.unique(split.column("row")), spec.data.split_seed)
+    size = spec.trainer.held_out_rows(len(rows), spec.global_batch)
+    limited = Split(split.name, split.store, split.files, rows, size, images=split.images)
+    limited.source, limited.is_packed = split.source, split.is_packed
+    return limited if size < len(rows) else split
 
 
 def _draw_held_out(store: TokenStore, data: DataSpec) -> Positions:

@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lexp.data.corpus import Corpus, load_corpus, load_splits, load_test_sets, own_processor, vision_encoder
+from lexp.data.corpus import (
+    Corpus,
+    limit_held_out,
+    load_corpus,
+    load_splits,
+    load_test_sets,
+    own_processor,
+    vision_encoder,
+)
 from lexp.data.image_chats import ImageChats, Images
 from lexp.data.source_settings import naming_source
 from lexp.data.split import MAX_LISTED, Positions, Split
@@ -203,7 +211,7 @@ def load_data(spec: Spec, inputs: Inputs, load_tokenizer: Callable[[], Any]) -> 
     dropped = _drop_leaks(parts["train"], parts["held_out"])
     return MixedCorpus(
         train=Mixture(parts["train"], spec.data.weights),
-        held_out=_joined(parts["held_out"]),
+        held_out=_joined([limit_held_out(part, spec) for part in parts["held_out"]]),
         test=_joined(parts["test"]) if parts["test"] else None,
         unrelated=_joined(parts["unrelated"]) if parts["unrelated"] else None,
         seq_len=spec.seq_len,

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Self
@@ -115,6 +115,8 @@ class Display:
         self._printed: set[str] = set()
         self._trials: set[Cell] = set()
         self._ended = self._size = 0
+        self._has_no_end = False
+        """Whether a sweeper plugin draws the cells, and does not say how many."""
         self._round: str | None = None
         """The title of a search's current round. A search counts its cells and time by round."""
         self._round_opening = ""
@@ -164,6 +166,18 @@ class Display:
             self._ended, self._size, self._durations = 0, to_train, []
             if to_train:
                 self._print(self._round_opening, "bold")
+
+    def drawing(self, count: int | None) -> None:
+        """Announce how many cells a sweeper plugin will draw, if that is known."""
+        self._size, self._has_no_end = count or 0, not count
+
+    def drawn(self, cell: Cell, swept: Collection[str]) -> None:
+        is_repeated, typed = cell.key in self._labels, typed_settings(cell.overrides)
+        self._labels[cell.key] = label({key: text for key, text in typed.items() if key in swept})
+        self.automatic_choices([cell])
+        if is_repeated:
+            self.say(f"{self._heading(cell)}: drawn before, so it keeps its result")
+            self._ended += 1
 
     def automatic_choices(self, cells: Sequence[Cell]) -> None:
         if cache_dir().name == SPARE_CACHE:
@@ -232,13 +246,13 @@ class Display:
         for watch in watches:
             watch.poll()
         after = max(0, cells - self._ended - len(watches)) / len(watches)
-        sweep_left = watches[-1].sweep_seconds_left(self._durations, after)
+        sweep_left = None if self._has_no_end else watches[-1].sweep_seconds_left(self._durations, after)
         self._bars.update(
             self._sweep_bar,
             description=self._round or "Sweep",
-            total=cells,
+            total=None if self._has_no_end else cells,
             completed=self._ended + sum(watch.share for watch in watches),
-            detail=f"cell {self._ended + 1}/{cells}{_time_left(sweep_left, '')}",
+            detail=f"cell {self._position}{_time_left(sweep_left, '')}",
             visible=cells > 1 or bool(self._round),
         )
         prints_line = not self._console.is_terminal and time.monotonic() - self._last_line >= _PLAIN_LINE_EVERY_SEC
@@ -300,7 +314,11 @@ class Display:
     def _heading(self, cell: Cell) -> str:
         if cell in self._trials:
             return f"Trial {self._label(cell)}"
-        return f"[{self._ended + 1}/{max(self._size, self._ended + 1)}] {self._label(cell)}"
+        return f"[{self._position}] {self._label(cell)}"
+
+    @property
+    def _position(self) -> str:
+        return f"{self._ended + 1}" + ("" if self._has_no_end else f"/{max(self._size, self._ended + 1)}")
 
 
 def _outcome_text(result: Result, seconds: float) -> str:

@@ -114,7 +114,7 @@ def build_optimizer(spec: Spec, groups: Groups, lr: float, names: Mapping[Tensor
     if spec.optimizer.target.startswith(_IMPORT_BITSANDBYTES):
         import_bitsandbytes()
     optimizer_class = user_code.load(spec.optimizer.target)
-    options = dict(spec.optimizer.args)
+    options = user_code.instantiate_within(spec.optimizer.args)
     for key in {"lr", "weight_decay"} & options.keys():
         raise InputError(f"optimizer.args.{key} would be overruled. Set the key {key} itself.")
     # SGD's fused kernel takes no DTensors, and on a CPU it leaves bf16 weights as they were.

@@ -110,7 +110,24 @@ class Group(Section):
     name: str = setting("", "The option's name; by default its file's.")
 
 
-class TaskSpec(Group):
+class Instantiated(Group):
+    """A group whose `_target_` is called with its `args`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_partial(cls, settings: Any) -> Any:
+        """Take Hydra's form too: `_partial_: true`, with the arguments beside it."""
+        if not isinstance(settings, dict) or "_partial_" not in settings:
+            return settings
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        beside = {key: value for key, value in settings.items() if key not in (*known, "_partial_")}
+        args = settings.get("args", {})
+        return {key: settings[key] for key in known & settings.keys()} | {
+            "args": beside | args if isinstance(args, dict) else args
+        }
+
+
+class TaskSpec(Instantiated):
     target: str = Field("lexp.tasks.CrossEntropy", alias="_target_", description="The class that gives the loss.")
     beta: NonNegative | None = setting(None, "A [preference loss](preferences.md)'s strength; the task's own if unset.")
     args: dict[str, Any] = setting({}, "Other arguments of that class.")
@@ -137,7 +154,7 @@ class TaskSpec(Group):
         return self.has_preferences or not self.target.startswith("lexp.")
 
 
-class MethodSpec(Group):
+class MethodSpec(Instantiated):
     target: str = Field(alias="_target_", description="The class that prepares the model.")
     args: dict[str, Any] = setting({}, "Arguments of that class.")
     rates: dict[str, Positive] = setting({}, "Default `lr` for each optimizer family.")
@@ -151,7 +168,7 @@ class MethodSpec(Group):
         return str(self.args.get("peft_type")).upper() in ("VBLORA", "UNILORA")
 
 
-class OptimizerSpec(Group):
+class OptimizerSpec(Instantiated):
     target: str = Field(alias="_target_", description="The optimizer's class.")
     args: dict[str, Any] = setting({}, "Its other arguments, such as `betas`.")
     family: str = setting("adam", "Which learning rate of `method.rates` it takes.")

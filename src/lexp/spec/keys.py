@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from lexp.spec.schema import Spec
+from lexp.spec.trainer import why_not_passed_on
 from lexp.utils.errors import InputError, suggestion
 
 GROUPS = ("task", "method", "optimizer", "precision", "strategy", "hardware", "memory", "model", "data")
@@ -34,6 +35,7 @@ SAME_RESULT = {"batch", "memory", "memory_limit", "fast", "compile", "cuda_graph
 """Keys that change speed and memory but not what is learned, at one global batch."""
 SCHEDULE_KEYS = ("schedule", "min_lr_ratio", "wsd_decay")
 """Keys that shape the learning rate's decay."""
+_PARTIAL = ("task._partial_", "method._partial_", "optimizer._partial_")
 _NOT_SHOWN = (
     "model.architecture",
     *(f"method.{key}" for key in ("rates", "quantize", "uses_lora", "trains_base")),
@@ -102,7 +104,7 @@ def defaults() -> dict[str, Any]:
 
 def is_free_form(key: str) -> bool:
     """Whether the key lies in a mapping whose entries the user names, such as `optimizer.args`."""
-    return any(
+    return key in _PARTIAL or any(
         f"{key}.".startswith(f"{known}.") and get_origin(field.annotation) is dict for known, field in fields().items()
     )
 
@@ -115,9 +117,14 @@ def is_text(key: str) -> bool:
         parts = get_args(kind)[:1] if get_origin(kind) is Annotated else get_args(kind)
         return {kind} if not parts or get_origin(kind) is dict else set().union(*map(leaves, parts))
 
-    return key in (*GROUPS, "data.path", "data.test_path") or (
-        key in fields() and leaves(fields()[key].annotation) - {NoneType} == {str}
-    )
+    if key in (*GROUPS, "data.path", "data.test_path") or key.partition(".")[0] == "tags":
+        return True
+    return key in fields() and leaves(fields()[key].annotation) - {NoneType} == {str}
+
+
+def has_entries(key: str) -> bool:
+    """Whether the key is a mapping, or lies in one, so that `~key` removes it. Any other key has a default."""
+    return is_free_form(key) or (key in Spec.model_fields and key not in (*fields(), *GROUPS))
 
 
 def check_key(key: str) -> None:
@@ -133,6 +140,9 @@ def validate(tree: Mapping[str, Any]) -> Spec:
 
 
 def _unknown_key(key: str) -> str:
+    flag = key.split(".")[1] if key.startswith("trainer.") else key.lstrip("_")
+    if why := why_not_passed_on(flag):
+        return f"Unknown key '{key}'. {why}"
     known = [*fields(), *GROUPS, "experiment"]
     same_ending = [name for name in known if name.endswith(f".{key}")]
     hint = f" Did you mean '{same_ending[0]}'?" if same_ending else suggestion(key, known)

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from lexp.spec import groups
 from lexp.spec.groups import Bytes, Count, NonNegative, Positive, Seconds, Section, Seed, setting
+from lexp.spec.trainer import TrainerSpec
 
 
 def _names_a_class(settings: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -28,6 +29,17 @@ def _names_a_schedule(name: str) -> str:
     return name
 
 
+def _as_tags(tags: Any) -> Any:
+    """Join the parts of a dotted name, such as `mlflow.note.content`. A tag that is null is left out."""
+    if not isinstance(tags, dict):
+        return tags
+    flat: dict[str, Any] = {}
+    for name, value in tags.items():
+        inner = _as_tags(value) if isinstance(value, dict) else {"": value}
+        flat |= {f"{name}.{rest}" if rest else str(name): each for rest, each in inner.items()}
+    return {name: str(each).lower() if type(each) is bool else each for name, each in flat.items() if each is not None}
+
+
 Schedule = Annotated[str, AfterValidator(_names_a_schedule)]
 Plugins = dict[str, Annotated[dict[str, Any] | None, AfterValidator(_names_a_class)]]
 
@@ -47,6 +59,7 @@ class Spec(Section):
     vision: groups.VisionSpec = groups.VisionSpec()
     lora: groups.LoraSpec = groups.LoraSpec()
     generation: groups.GenerationSpec = groups.GenerationSpec()
+    trainer: TrainerSpec = TrainerSpec()
 
     batch: Count = setting(4, "Examples per micro-batch on a device, or `auto`. It changes only speed and memory.")
     global_batch: Count = setting(4, "Examples per optimizer step; at least `batch` × replicas.")
@@ -109,7 +122,9 @@ class Spec(Section):
     save_weights: bool = setting(True, "False saves no trained weights, for speed sweeps.")
     name: Annotated[str, Field(min_length=1)] = setting("lexp", "The MLflow experiment.")
     label: str | None = setting(None, "The cell's name in tables, in place of its overrides.")
-    tags: dict[str, str | int | float | bool] = setting({}, "Tags for the MLflow run, such as `tags.team=nlp`.")
+    tags: Annotated[dict[str, str], BeforeValidator(_as_tags)] = setting(
+        {}, "Tags for the MLflow run, such as `tags.team=nlp`."
+    )
     output_dir: str = setting("multirun", "Where cells go.")
     objective: str = setting(
         "auto", "The metric returned to Hydra's sweepers; `auto` is the one that `lr` is tuned on."
@@ -126,6 +141,8 @@ class Spec(Section):
             raise ValueError(f"wsd_decay={self.wsd_decay:g} should be a fraction below 1 or a whole number above 1")
         if (self.early_stopping or self.keep_best) and not self.eval_every:
             raise ValueError("early_stopping and keep_best choose among evaluations; set eval_every too")
+        if self.trainer.fast_dev_run and self.continue_from:
+            raise ValueError("trainer.fast_dev_run tries a run's first steps; set continue_from=null")
         if self.vision.is_on and (self.data.pack or self.data.generator in ("arithmetic", "synthetic")):
             raise ValueError("A vision encoder needs rows with images: set data.path or data=shapes, with no data.pack")
         if self.data.test_size and not (self.data.has_test or self.task.classifies):

@@ -35,7 +35,9 @@ def caveats(spec: Spec) -> list[str]:
             "An offloaded update takes a few parameters at a time. "
             "That changes the result if this optimizer sums over all of them, as Prodigy does."
         )
-    if spec.trial:
+    if spec.trainer.fast_dev_run:
+        notes.append("trainer.fast_dev_run only tried this cell. Its figures mean nothing, and it saved no weights.")
+    elif spec.trial:
         notes.append("This is a trial of speed and memory. Its losses mean nothing.")
     if precision.emulated:
         notes.append("fp8 was emulated, so this cell has no speed, and its memory is not that of real fp8.")

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.profilers import AdvancedProfiler, SimpleProfiler
 
 from lexp.devices.backend import backend_of
 from lexp.devices.precision import Placement
@@ -21,6 +22,8 @@ from lexp.results.metrics import METRICS, STEP_PREFIX
 from lexp.spec.schema import Spec
 from lexp.train.checkpoint.files import AtomicCheckpointIO
 from lexp.utils import user_code
+
+_PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler}
 
 
 class _LossScaling(MixedPrecision):
@@ -52,7 +55,8 @@ def build_trainer(
         # Lightning would choose the folder of lexp's own checkpoints, which is removed when the cell ends.
         if isinstance(callback, ModelCheckpoint) and callback.dirpath is None:
             callback.dirpath = str(folder.callback_checkpoints)
-    return _Trainer(
+    flags = spec.trainer
+    trainer = _Trainer(
         accelerator=accelerator_for(placement.device.type),
         devices=spec.devices,
         num_nodes=spec.nodes,
@@ -60,10 +64,12 @@ def build_trainer(
         use_distributed_sampler=False,  # It would repeat examples to fill the last batch.
         plugins=plugins,
         max_steps=steps,
+        min_steps=flags.min_steps and min(flags.min_steps, steps),
         max_epochs=-1,
         num_sanity_val_steps=-1,  # The whole held-out set, which gives the loss before training.
         check_val_every_n_epoch=None,
-        limit_val_batches=1 if spec.trial else None,
+        # `trainer.limit_val_batches` shortens the split itself, for the baseline and a search's pauses too.
+        limit_val_batches=(flags.fast_dev_run or 1) if spec.trial else None,
         callbacks=list(callbacks),
         logger=[CellLogger(folder), *map(user_code.instantiate, own)] if strategy.dims.is_rank_zero else False,
         log_every_n_steps=1,
@@ -73,7 +79,14 @@ def build_trainer(
         enable_progress_bar=False,
         enable_model_summary=False,
         inference_mode=False,  # Quantised layers keep tensors from evaluation for training.
+        detect_anomaly=bool(flags.detect_anomaly),
+        deterministic=flags.deterministic,
+        benchmark=flags.benchmark,
+        profiler=_PROFILERS[flags.profiler](folder.path, "profiler") if flags.profiler else None,
     )
+    # Callbacks go by this. As an argument, it would also replace the logger that writes the cell's folder.
+    trainer.fast_dev_run = flags.fast_dev_run or False
+    return trainer
 
 
 class TorchAccelerator(Accelerator):

@@ -4,12 +4,15 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Mapping
+from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from lexp.utils.errors import InputError, one_line
+
+_SPECIAL = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 
 
 def source_file(target: str) -> Path | None:
@@ -43,13 +46,35 @@ def load(target: str) -> Any:
 
 
 def instantiate(settings: Mapping[str, Any]) -> Any:
-    """Call `_target_` with the other entries as arguments, which may be such mappings themselves."""
-    arguments = {
-        name: instantiate(value) if isinstance(value, Mapping) and "_target_" in value else value
-        for name, value in settings.items()
-        if name != "_target_"
-    }
+    """Call `_target_` with the other entries as arguments. lexp makes this call, so `_partial_` changes nothing."""
+    return _build({**settings, "_partial_": False})
+
+
+def instantiate_within(value: Any) -> Any:
+    """Build every mapping with a `_target_` that the value holds, as Hydra's `instantiate` does."""
+    if isinstance(value, list):
+        return list(map(instantiate_within, value))
+    if not isinstance(value, Mapping):
+        return value
+    return _build(value) if "_target_" in value else {name: instantiate_within(each) for name, each in value.items()}
+
+
+def _build(settings: Mapping[str, Any]) -> Any:
+    given = [list(settings.get("_args_", ())), {name: each for name, each in settings.items() if name not in _SPECIAL}]
+    positional, named = instantiate_within(given) if settings.get("_recursive_", True) else given
+    target = load(settings["_target_"])
     try:
-        return load(settings["_target_"])(**arguments)
+        call = partial(target, *positional, **named)
+        return call if settings.get("_partial_") else call()
     except TypeError as error:
         raise InputError(f"_target_: {settings['_target_']} refuses its arguments. {error}") from error
+
+
+def partial_targets(value: Any) -> list[str]:
+    """The `_target_` of each `_partial_` that the value holds."""
+    if isinstance(value, list):
+        return [target for each in value for target in partial_targets(each)]
+    if not isinstance(value, Mapping):
+        return []
+    own = [str(value["_target_"])] if value.get("_partial_") and "_target_" in value else []
+    return own + partial_targets(list(value.values()))
