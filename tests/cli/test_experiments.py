@@ -1,3 +1,4 @@
+import re
 import shlex
 import shutil
 import subprocess
@@ -169,6 +170,7 @@ def test_a_sweeper_plugin_gets_the_objective(project, settings, metric):
     assert done.returncode == 0, done.stderr
     first, second = (project.cell(f"lora.rank={rank}").metrics[metric] for rank in (8, 4))
     assert f"objective {first}\nobjective {second}\n" in done.stdout
+    assert re.findall(r"(?m)^\[(\S+)\] .*: ok", done.stderr) == ["1", "2"]
     assert len(project.runs()) == 2
 
 

@@ -197,3 +197,13 @@ def test_optuna(project):
     best = min(project.cells(), key=lambda cell: cell.metrics["eval_loss"])
     found = yaml.safe_load((project.path / "multirun/optimization_results.yaml").read_text())
     assert (found["best_params"], found["best_value"]) == ({"lr": best.result["spec"]["lr"]}, best.metrics["eval_loss"])
+
+
+@pytest.mark.skipif(not find_spec("optuna"), reason="needs hydra-optuna-sweeper")
+def test_optuna_goes_on_after_a_cell_that_diverges(project):
+    sweeper = "hydra/sweeper=optuna hydra.sweeper.n_trials=4 hydra.sweeper.sampler.seed=0"
+    ran = project.succeed(f"-m {sweeper} model=tiny method=full steps=2 warmup=0 objective=tokens_per_sec lr=1e-3,1e30")
+    assert sorted(cell.result["status"] for cell in project.cells()) == ["diverged", "ok"]
+    assert re.search(r"\[4/4\] lr=\S+: drawn before", ran.err)
+    assert "hydra.sweeper.direction=maximize" in ran.err
+    assert yaml.safe_load((project.path / "multirun/optimization_results.yaml").read_text())["best_params"]["lr"] < 1

@@ -164,6 +164,17 @@ def test_the_winner_is_skipped_trained_again_and_swept(project):
     assert "Data arithmetic" in project.succeed("preview best/config.yaml").out
 
 
+@pytest.mark.exhaustive
+def test_the_cells_of_a_race(project):
+    project.succeed(f"-m {SMALL} steps=16 batch=2,4 lr=1e-5,1e-2 search=race")
+    kinds = {(cell.result["status"], bool(cell.result["timed_for"])): cell for cell in project.cells()}
+    assert kinds.keys() == {("ok", False), ("ok", True), ("pruned", False)}
+    for cell in kinds.values():
+        project.succeed(f"{cell.path}/config.yaml")
+    assert [cell.result["status"] for cell in project.cells()] == ["ok"] * 3
+    assert len(kinds["pruned", False].lines()) == 16
+
+
 def test_what_cfg_job_prints_can_be_run(project):
     command = r"method=dora lr=auto search=race batch=auto 'label=\${x}'"
     project.write("mine.yaml", project.succeed(f"--cfg job {command}").out)

@@ -53,3 +53,13 @@ def test_the_loops_counters_decide_the_step_the_epoch_and_the_logged_step(tmp_pa
     trainer.fit(module, [0, 1])
     assert module.seen == [("module", 5, 2), ("module", 6, 2)]
     assert (tmp_path / "metrics.csv").read_text().split() == ["epoch,position,step", "2,5.0,5", "2,6.0,6"]
+
+
+def test_torchs_flags_are_set_without_a_trainer():
+    try:
+        compat.set_torch_flags("warn", True)
+        assert torch.is_deterministic_algorithms_warn_only_enabled()
+        assert torch.backends.cudnn.benchmark
+    finally:
+        compat.set_torch_flags(False, False)
+    assert not torch.are_deterministic_algorithms_enabled()

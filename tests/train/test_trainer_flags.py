@@ -76,9 +76,11 @@ def test_detect_anomaly_names_the_operation(project):
 
 
 def test_min_steps_delays_an_early_stop(project):
-    stalled = f"{SMALL} steps=8 lr=1e-30 eval_every=1 early_stopping=1"
+    stalled = f"{SMALL} steps=8 lr=1e-30 eval_every=2 early_stopping=1"
     project.succeed(f"-m {stalled} trainer.min_steps=null,5 trainer.profiler=advanced")
-    assert [len(project.cell(f"trainer.min_steps={least}").lines()) for least in ("null", 5)] == [2, 5]
+    assert [len(project.cell(f"trainer.min_steps={least}").lines()) for least in ("null", 5)] == [4, 5]
+    series = project.cell("trainer.min_steps=5").lines("series.jsonl")
+    assert [line["step"] for line in series if "eval/loss" in line] == [0, 2, 4, 5]
     assert "function calls" in (project.cells()[0].path / "fit-profiler.txt").read_text()
 
 

@@ -23,6 +23,7 @@ from lexp.results.labels import distinguishing, typed_settings
 from lexp.results.ranking import criterion_of
 from lexp.results.units import show_duration
 from lexp.runtime.workers import Workers
+from lexp.spec import keys
 from lexp.spec.schema import Request
 from lexp.sweep.batch_search import BatchTuner
 from lexp.sweep.executors.nodes import Torchrun
@@ -60,7 +61,7 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
         result = sweep.run(request)
         metric = criterion_of(result).metric if request.spec.objective == "auto" else request.spec.objective
         objective = result.metrics.get(metric) if result.status == "ok" else None
-        return math.nan if objective is None else objective
+        return _for_sweeper(objective, metric, sweep.display)
 
     if not choose_executor(composer, sweep):
         return False
@@ -71,6 +72,19 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
         _launch_cells(composer, sweep, tuner, task)
     sweep.end()
     return True
+
+
+def _for_sweeper(objective: float | None, metric: str, display: Display) -> float:
+    """The objective, or for a cell that has none, NaN. That would end Optuna's study, which gets the worst value."""
+    direction = getattr(HydraConfig.get().sweeper.get("direction"), "name", None)
+    if direction not in ("minimize", "maximize"):
+        return math.nan if objective is None else objective
+    from lexp.report.measures import measure_of  # Imported late, since SciPy would slow every mistake's message.
+
+    sign, other = (1, "minimize") if direction == "maximize" else (-1, "maximize")
+    if measure_of(metric).better == -sign:
+        display.warn(f"The sweeper is set to {direction} {metric}. You may want hydra.sweeper.direction={other}.")
+    return -sign * math.inf if objective is None else objective
 
 
 def choose_executor(composer: Composer, sweep: Sweep) -> bool:
@@ -118,6 +132,8 @@ def _launch_sweeper(composer: Composer, sweep: Sweep, task: _Task) -> None:
         raise InputError("An experiment's sweep and cells cannot be combined with hydra.sweeper. Keep one.")
     sweep.journal.draws_cells = True
     params = [key.lstrip("+") for key in config.hydra.sweeper.get("params") or ()]
+    for key in params:
+        keys.check_key(key)
     sweep.swept = {*params, *(axis.key for axis in composer.axes if axis.is_sweep)}
     sweep.display.drawing(next(filter(None, (OmegaConf.select(config.hydra.sweeper, key) for key in _DRAWS)), None))
     if sweep.executor.has_queue:

@@ -203,7 +203,7 @@ def for_hydra(key: str, text: str) -> str:
     if key.startswith("~"):
         return key
     if key.startswith(_PARAMS):  # Hydra cannot add to a mapping that is null, and would split a dotted name.
-        return f"++{_PARAMS[:-1]}={{{key.removeprefix(_PARAMS)}:{text}}}"
+        return f"++hydra.sweeper={{params:{{{key.removeprefix(_PARAMS)}:{text}}}}}"
     return f"{'++' if keys.is_free_form(key) else ''}{key}={quote_literals(key, text)}"
 
 

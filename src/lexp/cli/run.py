@@ -50,7 +50,8 @@ def main(arguments: list[str], workers: Workers | None = None) -> int:
                 if sweep.outcomes:
                     _print_summary(sweep, composer.files.pinned(arguments), options)
     results = [outcome.result for outcome in sweep.outcomes]
-    has_answer = sweep.ran_out_of_time or any(result.status == "ok" and not result.timed_for for result in results)
+    trained = [outcome.result for outcome in sweep.outcomes if not outcome.cell.request.timed_for]
+    has_answer = sweep.ran_out_of_time or any(result.status == "ok" for result in trained)
     return 0 if has_answer and all(result.status != "failed" for result in results) else 1
 
 
@@ -65,7 +66,8 @@ def _print_summary(sweep: Sweep, arguments: list[str], options: argparse.Namespa
     print_table(comparison, Console())
     report = None
     if options.multirun or len(sweep.outcomes) > 1:
-        started = Invocation(invocation(), arguments, options.config_dir)
+        # A sweeper plugin would refuse lr=auto, so the command that tunes is then made of the cells that it drew.
+        started = Invocation(invocation(), None if sweep.journal.draws_cells else arguments, options.config_dir)
         say("", *answer(comparison, started), "", *recommendation(comparison, started))
         report = write_report(comparison, sweep.forwarder, say, started)
     say("", *_next_steps(sweep, arguments, report))
@@ -74,7 +76,10 @@ def _print_summary(sweep: Sweep, arguments: list[str], options: argparse.Namespa
 def _next_steps(sweep: Sweep, arguments: list[str], report: Path | None) -> list[str]:
     lines = []
     data = [outcome.cell.spec.data for outcome in sweep.outcomes]
-    if all(each.generator == "arithmetic" and 0 < (each.train_size or 0) < _FIRST_LOOK_BELOW_ROWS for each in data):
+    is_small = all(
+        each.generator == "arithmetic" and 0 < (each.train_size or 0) < _FIRST_LOOK_BELOW_ROWS for each in data
+    )
+    if is_small and not any(outcome.cell.spec.trainer.fast_dev_run for outcome in sweep.outcomes):
         kept = [redact_override(word) for word in arguments if word.partition("=")[0] not in _REAL_SIZE]
         command = shell_command([*kept, *(f"{key}={size}" for key, size in _REAL_SIZE.items())])
         lines += [
