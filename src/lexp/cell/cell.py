@@ -197,7 +197,7 @@ class Cell:
             return None
         drawn_by = None if spec.model.pretrained and not spec.vision.is_on else spec.seed
         used = spec.model_dump(include=_BASELINE_KEYS, exclude={"data": {"weights"}})
-        settings = [used, spec.generation.max_new_tokens, drawn_by]
+        settings: list[object] = [used, spec.generation.max_new_tokens, drawn_by]
         if spec.trainer.limit_val_batches:
             settings += [spec.trainer.limit_val_batches, spec.global_batch]
         code = [REVISION, user_code_digests(spec).get(spec.scorer), self.versions]

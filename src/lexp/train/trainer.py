@@ -34,6 +34,8 @@ class _LossScaling(MixedPrecision):
 
 
 class _Trainer(Trainer):
+    fast_dev_run: int | bool
+
     def save_checkpoint(self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None) -> None:
         """Save a schedule-free optimizer's training weights for lexp to resume from, and their average for a user."""
         module: Any = self.lightning_module

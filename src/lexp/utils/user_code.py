@@ -60,8 +60,10 @@ def instantiate_within(value: Any) -> Any:
 
 
 def _build(settings: Mapping[str, Any]) -> Any:
-    given = [list(settings.get("_args_", ())), {name: each for name, each in settings.items() if name not in _SPECIAL}]
-    positional, named = instantiate_within(given) if settings.get("_recursive_", True) else given
+    positional = list(settings.get("_args_", ()))
+    named = {name: each for name, each in settings.items() if name not in _SPECIAL}
+    if settings.get("_recursive_", True):
+        positional, named = instantiate_within([positional, named])
     target = load(settings["_target_"])
     try:
         call = partial(target, *positional, **named)
