@@ -124,6 +124,8 @@ def test_a_secret_is_asked_for_again():
         asked(file)
     assert resolved(f"{file} {logger}") == resolved(logger)
     assert asked(f"{file} ~loggers.w").loggers == {}
+    with pytest.raises(InputError, match=r"data\.template=\.\.\.$"):
+        asked(recorded("data.path=a.csv 'data.template=Bearer abc {q}'"))
 
 
 @pytest.mark.parametrize("name", CHECKPOINTED)
@@ -164,6 +166,16 @@ def test_the_winner_is_skipped_trained_again_and_swept(project):
     assert "Data arithmetic" in project.succeed("preview best/config.yaml").out
 
 
+def test_a_repeated_command_means_the_same_best(project):
+    project.succeed(f"{SMALL} seed=5")
+    project.succeed(f"{SMALL} lr=1e-3")
+    for _ in range(2):  # Its sweep has the same cells as the latest, and takes that one's record over.
+        assert project.cell("lr=1e-3").path.name in project.succeed("best/config.yaml").err
+    for _ in range(2):
+        project.succeed("-m best/config.yaml lr_scale=2,3")
+        assert len(project.cells()) == 4
+
+
 @pytest.mark.exhaustive
 def test_the_cells_of_a_race(project):
     project.succeed(f"-m {SMALL} steps=16 batch=2,4 lr=1e-5,1e-2 search=race")
@@ -199,6 +211,16 @@ def test_ones_own_file_by_path_and_by_config_name(folder):
         (request,) = composer.listed_requests()
     assert request.spec == expected[1].model_copy(update={"steps": 3})
     assert asked(shlex.join(request.overrides)) == request.spec
+
+
+def test_a_primary_config_with_a_group_of_ones_own(folder):
+    (folder / "conf/site").mkdir(parents=True)
+    (folder / "conf/site/lab.yaml").write_text("# @package _global_\nseed: 4")
+    text = (ConfFolders().builtin / "config.yaml").read_text()
+    (folder / "conf/config.yaml").write_text(text.replace("method: lora", "method: dora\n  - site: lab"))
+    with composing([], config_name="config") as composer:
+        (request,) = composer.listed_requests()
+    assert request.spec == asked("method=dora seed=4")
 
 
 def test_a_file_is_not_taken_for_the_experiment_of_its_name(folder):

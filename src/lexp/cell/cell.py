@@ -123,7 +123,7 @@ class Cell:
         if self.spec.trial and needs_reference(self.spec) and not self.request.timed_for:
             notes.append("A trial computes no reference, so its losses and rewards mean nothing.")
         if (limit := self.spec.trainer.limit_val_batches) and not self.spec.trial:
-            rows = f"{limit:.0%} of the" if limit < 1 else f"{limit * self.spec.global_batch:,}"
+            rows = f"{limit * 100:g}% of the" if limit < 1 else f"{limit * self.spec.global_batch:,}"
             notes.append(f"trainer.limit_val_batches={limit} evaluates on at most {rows} held-out rows of a source.")
         for flag in ("detect_anomaly", "deterministic", "profiler"):
             if getattr(self.spec.trainer, flag):

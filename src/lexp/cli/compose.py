@@ -334,7 +334,8 @@ class Composer:
 
     def _store(self, text: str) -> str:
         """Give Hydra one value of `experiment`, and return the name that it then has there."""
-        if not (names := [self.files.pin(name) for name in experiment_names(text)]):
+        names = [name if self._folders.is_path(name) else option_name(name) for name in experiment_names(text)]
+        if not names:
             return ""
         with as_input_errors():
             files = [self._folders.experiment(name) for name in names]

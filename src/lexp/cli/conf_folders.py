@@ -52,9 +52,13 @@ class ConfFolders:
         """Write a path so that it is not taken for an option."""
         return path if self.is_path(path) else f"./{path}"
 
+    def is_in_group(self, file: Path) -> bool:
+        """Whether an experiment's file lies in an `experiment/` folder. Any other is like a primary config."""
+        return any(file.absolute().is_relative_to(folder / "experiment") for folder in (self.builtin, *self.own))
+
     def experiment(self, name: str, beside: Path | None = None) -> Path:
         """An experiment's file. One that a file outside `experiment/` extends may lie `beside` that."""
-        if beside and not any(beside.is_relative_to(folder / "experiment") for folder in (self.builtin, *self.own)):
+        if beside and not self.is_in_group(beside):
             with_suffix = beside.parent / (name if name.endswith(SUFFIXES) else f"{name}.yaml")
             if with_suffix.is_file() and with_suffix != beside:
                 return with_suffix

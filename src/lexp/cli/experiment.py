@@ -1,6 +1,7 @@
 """Load experiment files, expand their `sweep` and `cells`, and drop the settings of a replaced model or data set."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -80,6 +81,8 @@ def _layers(file: Path, folders: ConfFolders, extended_by: tuple[Path, ...]) -> 
             own.options |= {key.removeprefix("override ").lstrip(" /"): option for key, option in entry.items()}
         elif isinstance(entry, dict) and all(str(key).lstrip("/") in (*keys.GROUPS, "experiment") for key in entry):
             own.options |= {key.lstrip("/"): option for key, option in entry.items()}  # As a primary config has them.
+        elif isinstance(entry, dict) and not folders.is_in_group(file):  # Its groups count from the top of ./conf.
+            own.included.append({re.sub(r"^(optional )?/?", r"\1/", str(key)): each for key, each in entry.items()})
         elif not isinstance(entry, str) or (entry.startswith("/") and not entry.endswith(SUFFIXES)):
             own.included.append(entry)
         elif entry != "_self_" and not _is_built_in(entry, file, folders):

@@ -12,8 +12,10 @@ from lexp.spec import keys
 from lexp.utils.errors import InputError
 from lexp.utils.secrets import HIDDEN
 
-# Here three stars are the user's own text, or change nothing.
-_MAY_HOLD_STARS = {"template", "label", "name", "new_tokens", "tags"}
+_ONLY_DESCRIBE = ("label", "name", "tags")
+# In a template three stars are the user's own text, except where a credential would stand.
+_OWN_TEXT = (".template", ".new_tokens")
+_REDACTED = re.compile(rf"(://|=|bearer ){re.escape(HIDDEN)}", re.IGNORECASE)
 
 
 def whole_groups(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,8 +61,8 @@ class Recorded:
         """Put back into the composed settings what the file leaves out, or ask for it."""
         if self.lr_factors and (tree["lr"], tree["lr_scale"]) == (self.settings["lr"], 1):
             tree["lr"], tree["lr_scale"] = self.lr_factors
-        hidden = [key for key in _hidden(tree) if not any(f"{key}.".startswith(f"{given}.") for given in typed)]
-        if hidden := list(dict.fromkeys(hidden)):
+        found = dict.fromkeys(key for top in tree if top not in _ONLY_DESCRIBE for key in _hidden(tree[top], top))
+        if hidden := [key for key in found if not any(f"{key}.".startswith(f"{given}.") for given in typed)]:
             raise InputError(
                 f"{self.file} has {HIDDEN} in place of a secret, which lexp never stores. "
                 f"Give it again after the file: {' '.join(f'{key}=...' for key in hidden)}"
@@ -89,12 +91,12 @@ def _lr_factors(file: Path, body: dict[str, Any]) -> tuple[float, float] | None:
     return None if (lr, scale) == (body["lr"], 1) else (lr, scale)
 
 
-def _hidden(value: Any, key: str = "") -> Iterator[str]:
+def _hidden(value: Any, key: str) -> Iterator[str]:
     """The keys whose values were redacted. A list is given whole."""
     if isinstance(value, dict):
-        for name in (name for name in value if name not in _MAY_HOLD_STARS):
-            yield from _hidden(value[name], f"{key}.{name}".lstrip("."))
+        for name, each in value.items():
+            yield from _hidden(each, f"{key}.{name}")
     elif isinstance(value, list):
         yield from (key for each in value if any(_hidden(each, key)))
-    elif isinstance(value, str) and HIDDEN in value:
+    elif isinstance(value, str) and (_REDACTED.search(value) if key.endswith(_OWN_TEXT) else HIDDEN in value):
         yield key

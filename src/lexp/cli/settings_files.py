@@ -11,8 +11,10 @@ from lexp.cli.overrides import experiment_names, experiment_text, option_name, p
 from lexp.results.folder import CellFolder
 from lexp.results.labels import short_path
 from lexp.spec import keys
-from lexp.sweep.lookup import find_cell
+from lexp.sweep.catalog import LATEST, find_sweep, list_sweeps
+from lexp.sweep.lookup import Found, find_cell
 from lexp.utils.errors import InputError
+from lexp.utils.secrets import redact_override
 
 _KEY = re.compile(r"[+~]*([\w.-]+|hydra/[\w/]+)=")
 
@@ -20,27 +22,21 @@ _KEY = re.compile(r"[+~]*([\w.-]+|hydra/[\w/]+)=")
 class SettingsFiles:
     def __init__(self, arguments: Sequence[str], folders: ConfFolders, config_name: str | None = None) -> None:
         self._folders = folders
+        self._found: dict[str, str] = {}
         files = {word: folders.as_path(path) for word in arguments if (path := _as_file(word))}
-        others = [word for word in arguments if word not in files]
-        self.arguments = others
-        """The command's arguments, with its files in `experiment`."""
         if config_name and files:
             raise InputError("--config-name and a file both give the settings to start from. Keep one.")
         named = [folders.as_path(short_path(file))] if config_name and (file := folders.primary(config_name)) else []
-        if bases := named or list(files.values()):
-            given = [word for word in others if word.lstrip("+~").partition("=")[0] == "experiment"]
-            later = [experiment_names(text) for axis in parse_arguments(given, folders) for text in axis.values]
-            stacks = (experiment_text([base, *names]) for base in bases for names in later or [[]])
-            self.arguments = [f"experiment={','.join(stacks)}", *(word for word in others if word not in given)]
-        self._found: dict[str, str] = {}
-
-    def pin(self, name: str) -> str:
-        """An experiment's name, or a file's path. `best/config.yaml` would later mean another file."""
-        if not self._folders.is_path(name):
-            return name.removesuffix(".yaml")
-        if name not in self._found:
-            self._found[name] = self._folders.as_path(short_path(self._find(Path(name).expanduser())))
-        return self._found[name]
+        given = [word for word in arguments if word not in files and _key(word) == "experiment"]
+        self._settings = [word for word in arguments if word not in (*files, *given)]
+        bases = [[base] for base in named or files.values()]
+        later = [experiment_names(text) for axis in parse_arguments(given, folders) for text in axis.values]
+        self.arguments = list(arguments)
+        """The command's arguments, with its files in `experiment`, and by paths that will always mean the same."""
+        if bases or any(folders.is_path(name) for names in later for name in names):
+            stacks = [[*base, *names] for base in bases or [[]] for names in later or [[]]]
+            texts = (experiment_text(list(map(self._pin, stack))) for stack in stacks)
+            self.arguments = [f"experiment={','.join(texts)}", *self._settings]
 
     def pinned(self, words: Sequence[str]) -> list[str]:
         """The words of a command line, with the path of each file that it named by its cell."""
@@ -48,21 +44,47 @@ class SettingsFiles:
         moved |= {f"experiment={name}": f"experiment={experiment_text([path])}" for name, path in moved.items()}
         return [moved.get(word, word) for word in words]
 
-    def _find(self, path: Path) -> Path:
-        if path.exists() or path != CellFolder(path.parent).config_file:
-            return path
+    def _pin(self, name: str) -> str:
+        if self._folders.is_path(name) and name not in self._found:
+            path = Path(name).expanduser()
+            if not path.exists() and path == CellFolder(path.parent).config_file:
+                path = CellFolder(self._find_cell(str(path.parent))).config_file
+            self._found[name] = self._folders.as_path(short_path(path))
+        return self._found.get(name, name)
+
+    def _find_cell(self, text: str) -> Path:
+        """Look in the command's `output_dir`, and then in the usual one, since a cell may be repeated elsewhere."""
         usual = Path(keys.fields()["output_dir"].default)
-        typed = [axis.values[0] for axis in parse_arguments(self.arguments, self._folders) if axis.key == "output_dir"]
-        output_dir = Path(option_name(typed[0])).expanduser() if typed else usual
-        found = None
-        if output_dir != usual and usual.is_dir():
-            with suppress(InputError):  # A cell may be repeated in a new folder.
-                found = find_cell(str(path.parent), output_dir, self.arguments)
-            output_dir = usual
-        found = found or find_cell(str(path.parent), output_dir, self.arguments)
+        typed = parse_arguments([word for word in self._settings if _key(word) == "output_dir"], self._folders)
+        output_dir = Path(option_name(typed[0].values[0])).expanduser() if typed else usual
+        try:
+            found = self._look_up(text, output_dir)
+        except InputError:
+            if not usual.is_dir() or (text == "best" and output_dir.is_dir() and list_sweeps([output_dir])):
+                raise
+            found = self._look_up(text, usual)
         if found.remark:
             remark(found.remark)
-        return CellFolder(found.path).config_file
+        return found.path
+
+    def _look_up(self, text: str, output_dir: Path) -> Found:
+        """Repeated, a command starts from the same cell as before, though its own sweep is now the latest."""
+        name, _, last = text.rpartition("/")
+        if last == "best" and output_dir.is_dir() and (sweeps := list_sweeps([output_dir])):
+            first, *rest = find_sweep(sweeps, name or LATEST).record.arguments or [""]
+            if _key(first) == "experiment" and _for_results(rest) == _for_results(self._settings):
+                file = Path(first.partition("=")[2].strip("'"))
+                if file == (start := CellFolder(file.parent)).config_file and file.is_file() and start.record():
+                    return Found(start.path, f"{text} is {short_path(start.path)}, as when this sweep last ran.")
+        return find_cell(text, output_dir)
+
+
+def _key(word: str) -> str:
+    return word.lstrip("+~").partition("=")[0]
+
+
+def _for_results(words: Sequence[str]) -> set[str]:
+    return {redact_override(word) for word in words if _key(word).partition(".")[0] not in keys.HOUSEKEEPING}
 
 
 def _as_file(word: str) -> str | None:
