@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from lexp.results.record import Result
 
 
-def run(*overrides: str | Sequence[str]) -> "DataFrame":
+def run(*overrides: str | PathLike[str] | Sequence[str]) -> "DataFrame":
     """Run a sweep as `lexp -m OVERRIDES` does, and return a row for each cell, as `load_results` gives them.
 
-    Each override is a `key=value` string, and lists of them are taken too. A mistake raises `InputError`.
-    A cell that fails raises nothing: its row has its `status` and `error`.
+    Each override is a `key=value` string or a file of settings, and lists of them are taken too.
+    A mistake raises `InputError`. A cell that fails raises nothing: its row has its `status` and `error`.
     """
     from lexp.cli.compose import composing
     from lexp.cli.launch import launch, open_sweep
@@ -26,7 +26,8 @@ def run(*overrides: str | Sequence[str]) -> "DataFrame":
     from lexp.utils.errors import InputError
     from lexp.utils.secrets import redact
 
-    words = [word for given in overrides for word in ([given] if isinstance(given, str) else given) if word != "-m"]
+    lists = ([fspath(given)] if isinstance(given, str | PathLike) else given for given in overrides)
+    words = [word for given in lists for word in given if word != "-m"]
     try:
         with composing(words) as composer, open_sweep() as sweep, sweep.display as display:
             launch(composer, sweep)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lexp.results.labels import label, typed_settings
-from lexp.spec.keys import HOUSEKEEPING
+from lexp.spec.keys import is_housekeeping
 from lexp.spec.schema import Request
 
 _LONE_TITLE_LENGTH, _MAX_NAME_LENGTH = 48, 100
@@ -20,7 +20,7 @@ _folders: dict[Path, dict[str, str]] = {}
 def title_settings(request: Request, overrides: list[str], swept: Collection[str]) -> dict[str, str]:
     """The cell's label, or else its values of the `swept` keys. A lone cell gets as many overrides as fit."""
     spec = request.spec
-    typed = {key: _last_parts(text) for key, text in typed_settings(overrides).items() if key not in HOUSEKEEPING}
+    typed = {key: _last_parts(text) for key, text in typed_settings(overrides).items() if not is_housekeeping(key)}
     tried = {key: text for key, text in typed.items() if spec.trial and key.partition(".")[0] in _TRIED_BY_TRIALS}
     tried |= {"lr": f"{spec.lr:g}"} if request.lr_auto and not request.timed_for else {}
     if spec.label:

@@ -16,7 +16,7 @@ from lexp.results.labels import distinguishing, label, short_path, title_of, typ
 from lexp.results.ranking import criterion_of, metrics_at
 from lexp.results.record import Result
 from lexp.results.units import iso_date, show_date
-from lexp.spec.keys import HOUSEKEEPING
+from lexp.spec.keys import is_housekeeping
 from lexp.sweep.catalog import StoredSweep, find_sweep, list_sweeps, select_sweeps, state_of
 from lexp.sweep.lookup import comparison_of
 from lexp.utils.printable import shell_command
@@ -96,7 +96,7 @@ def _cell_rows(sweep: StoredSweep) -> list[_Row]:
     records = _records(sweep)
     typed = []
     for cell, member in members.items():
-        shown = [each for each in member.overrides if each.partition("=")[0].partition(".")[0] not in HOUSEKEEPING]
+        shown = [each for each in member.overrides if not is_housekeeping(each)]
         settings = (record.spec if (record := records[cell]) else {}) | member.settings
         typed.append(typed_settings(shown, settings.get("label")))
     rows = []

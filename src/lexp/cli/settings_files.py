@@ -12,9 +12,8 @@ from lexp.results.folder import CellFolder
 from lexp.results.labels import short_path
 from lexp.spec import keys
 from lexp.sweep.catalog import LATEST, find_sweep, list_sweeps
-from lexp.sweep.lookup import Found, find_cell
+from lexp.sweep.lookup import Found, find_cell, is_same_command
 from lexp.utils.errors import InputError
-from lexp.utils.secrets import redact_override
 
 _KEY = re.compile(r"[+~]*([\w.-]+|hydra/[\w/]+)=")
 
@@ -72,7 +71,7 @@ class SettingsFiles:
         name, _, last = text.rpartition("/")
         if last == "best" and output_dir.is_dir() and (sweeps := list_sweeps([output_dir])):
             first, *rest = find_sweep(sweeps, name or LATEST).record.arguments or [""]
-            if _key(first) == "experiment" and _for_results(rest) == _for_results(self._settings):
+            if _key(first) == "experiment" and is_same_command(rest, self._settings):
                 file = Path(first.partition("=")[2].strip("'"))
                 if file == (start := CellFolder(file.parent)).config_file and file.is_file() and start.record():
                     return Found(start.path, f"{text} is {short_path(start.path)}, as when this sweep last ran.")
@@ -81,10 +80,6 @@ class SettingsFiles:
 
 def _key(word: str) -> str:
     return word.lstrip("+~").partition("=")[0]
-
-
-def _for_results(words: Sequence[str]) -> set[str]:
-    return {redact_override(word) for word in words if _key(word).partition(".")[0] not in keys.HOUSEKEEPING}
 
 
 def _as_file(word: str) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lexp.results.record import Result
-from lexp.spec.keys import HOUSEKEEPING
+from lexp.spec.keys import is_housekeeping
 from lexp.utils.printable import printable
 
 
@@ -31,7 +31,7 @@ def typed_settings(overrides: Sequence[str], own_label: str | None = None) -> di
 
 def title_of(result: Result) -> str:
     """The cell's title. An import, or a result of lexp 0.2, has none, and is known by its label or its overrides."""
-    shown = [override for override in result.overrides if override.partition("=")[0] not in HOUSEKEEPING]
+    shown = [override for override in result.overrides if not is_housekeeping(override)]
     title = result.title or label(typed_settings(shown, result.spec.get("label")))
     return title or result.source or f"method={result.spec['method']['name']}"
 

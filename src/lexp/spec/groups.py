@@ -191,7 +191,7 @@ class PrecisionSpec(Group):
     @model_validator(mode="after")
     def _fp8_is_over_bf16(self) -> Self:
         if self.fp8 and (self.dtype != "bf16" or self.mixed):
-            raise ValueError("has fp8 products only over bf16 weights; use precision=fp8")
+            raise ValueError("has fp8 matmuls only over bf16 weights; use precision=fp8")
         if self.emulated and not self.fp8:
             raise ValueError("emulates only fp8; use precision=fp8")
         return self

@@ -63,7 +63,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Flatten nested settings into dotted keys. The mapping of named test sets is one value."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        if isinstance(value, Mapping) and value and f"{prefix}{key}" != "data.test_path":
+        if isinstance(value, dict) and value and f"{prefix}{key}" != "data.test_path":
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value
@@ -81,15 +81,28 @@ def flat_settings(spec: Mapping[str, Any]) -> dict[str, Any]:
     flat = {group: spec[group]["name"] for group in GROUPS}
     recorded = flatten(spec)
     # A result from before a key existed ran as that key's default does.
-    newer = {key: field.default for key, field in fields().items() if isinstance(field.default, int | float | str)}
-    for key, value in (recorded | {key: newer[key] for key in newer if key not in recorded}).items():
-        if key.partition(".")[0] in {*HOUSEKEEPING, "hardware"}:
-            continue
-        unused = key.startswith("lora.") and not spec["method"]["uses_lora"]
-        if not (unused or key.endswith(".name") or key.startswith(_NOT_SHOWN) or value in (None, {}, [])):
+    newer = {key: default for key, default in _plain_defaults().items() if key not in recorded}
+    for key, value in (recorded | newer).items():
+        if _is_shown(key, spec["method"]["uses_lora"]) and value not in (None, {}, []):
             flat[key] = value
     flat["lr"] = float(f"{spec['lr'] * spec['lr_scale']:.12g}")
     return flat
+
+
+@cache
+def _plain_defaults() -> dict[str, Any]:
+    return {key: field.default for key, field in fields().items() if isinstance(field.default, int | float | str)}
+
+
+@cache
+def _is_shown(key: str, uses_lora: bool) -> bool:
+    is_unused = key.startswith("hardware.") or (key.startswith("lora.") and not uses_lora)
+    return not (is_housekeeping(key) or is_unused or key.endswith(".name") or key.startswith(_NOT_SHOWN))
+
+
+def is_housekeeping(setting: str) -> bool:
+    """Whether a key, or an override, leaves the result as it is."""
+    return setting.lstrip("+~").partition("=")[0].partition(".")[0] in HOUSEKEEPING
 
 
 def defaults() -> dict[str, Any]:
@@ -102,6 +115,7 @@ def defaults() -> dict[str, Any]:
     return tree
 
 
+@cache
 def is_free_form(key: str) -> bool:
     """Whether the key lies in a mapping whose entries the user names, such as `optimizer.args`."""
     return key in _PARTIAL or any(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from lexp.results.finding import current_cells
 from lexp.results.folder import CellFolder
 from lexp.results.labels import short_path
-from lexp.spec.keys import HOUSEKEEPING
+from lexp.spec.keys import is_housekeeping
 from lexp.sweep.catalog import LATEST, StoredSweep, find_sweep, list_sweeps
 from lexp.utils.errors import InputError
 from lexp.utils.secrets import redact_override
@@ -90,12 +90,14 @@ def _by_id(start: str, output_dir: Path) -> Found:
     return Found(found[0], f"{start} is {short_path(found[0])}.")
 
 
-def _ran(sweep: StoredSweep, command: Sequence[str] | None) -> bool:
-    def settings(words: Sequence[str]) -> set[str]:
-        return {word for word in words if "=" in word and word.partition("=")[0].partition(".")[0] not in HOUSEKEEPING}
+def is_same_command(first: Sequence[str], second: Sequence[str]) -> bool:
+    """Whether two commands' settings ask for the same cells."""
+    first_set, second_set = ({redact_override(w) for w in words if not is_housekeeping(w)} for words in (first, second))
+    return first_set == second_set
 
-    own = settings(sweep.record.arguments)
-    return command is not None and bool(own) and own == settings([redact_override(word) for word in command])
+
+def _ran(sweep: StoredSweep, command: Sequence[str] | None) -> bool:
+    return bool(command) and is_same_command(sweep.record.arguments, command or ())
 
 
 def _called(sweep: StoredSweep) -> str:
