@@ -18,6 +18,8 @@ NEW_TOKENS_FILE = "adapter_new_tokens.json"
 """Beside an adapter, it lists the `model.new_tokens` that it was trained with."""
 CLASSIFIER_FILE = "classifier.json"
 """Beside a classifier's weights, it holds the labels and the form of the prompt."""
+PROMPT_FILE = "prompt.json"
+"""Beside any weights, it says how their prompts were made."""
 
 DATA_NAMES = {"name", "revision", "forgetting_path"} | {
     f"{of}{what}" for of in ("", "eval_", "test_") for what in ("path", "config", "split")

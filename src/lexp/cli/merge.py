@@ -4,16 +4,19 @@ import argparse
 import shutil
 from pathlib import Path
 
-from lexp.cli.output import say
+from lexp.cli.output import remark, say
 from lexp.cli.selection import CELL_HELP, add_output_dir, cell_path
 from lexp.inference.find import find_base_model, finished_cell
+from lexp.inference.saved import form_of_cell
+from lexp.inputs import PROMPT_FILE
 from lexp.models.libraries import without_deepspeed
 from lexp.models.prequantised import BNB_FORMATS, stored_format
 from lexp.results import atomic
+from lexp.results.folder import CellFolder
 from lexp.results.record import Result
 from lexp.spec import keys
 from lexp.spec.schema import Spec
-from lexp.utils.errors import InputError
+from lexp.utils.errors import InputError, one_line
 
 _ADAPTER_FILES = ("adapter_*", "README.md")
 _NOTABLE_LOSS_INCREASE = 0.005
@@ -52,13 +55,14 @@ def main(arguments: list[str]) -> int:
         )
     from lexp.inference.load import load_with_adapter, merge_cell, quiet_libraries
 
+    dtype = "fp32" if options.fp32 else spec.precision.dtype
     with quiet_libraries():
         merged = merge_cell(cell, spec, base, dequantize=options.base == "dequantized", fp32=options.fp32)
         with atomic.replacing(out) as scratch:
             shutil.copytree(cell.weights, scratch, ignore=shutil.ignore_patterns(*_ADAPTER_FILES))
             with without_deepspeed():
                 merged.model.save_pretrained(scratch)
-        dtype = "fp32" if options.fp32 else spec.precision.dtype
+            _carry_card(cell, result, scratch, dtype)
         say(f"Wrote {options.out}, in {dtype}: {_what_was_merged(spec, options.base, stored)}")
         if options.evaluate and cell.held_out_tokens.exists():
             after = merged.held_out_loss(cell.held_out_tokens)
@@ -70,6 +74,19 @@ def main(arguments: list[str]) -> int:
             if after > before * (1 + _NOTABLE_LOSS_INCREASE) and (advice := _advice(spec, options.base, dtype)):
                 say(advice)
     return 0
+
+
+def _carry_card(cell: CellFolder, result: Result, folder: Path, dtype: str) -> None:
+    """Write the merged model's card and, for a cell of an earlier release, its prompt's form."""
+    from lexp.train.card import CARD_FILE, merged_card
+
+    try:
+        if (form := form_of_cell(cell, keys.validate(result.spec))) and not (folder / PROMPT_FILE).exists():
+            form.save(folder)
+        earlier = (cell.weights / CARD_FILE).read_text(encoding="utf-8") if (cell.weights / CARD_FILE).exists() else ""
+        (folder / CARD_FILE).write_text(merged_card(earlier, result, form, folder, dtype), encoding="utf-8")
+    except Exception as error:  # The model is worth more than its card.
+        remark(f"Warning: the merged model has no {CARD_FILE}. {one_line(error)}")
 
 
 def _recorded_loss(spec: Spec, result: Result) -> tuple[str, float | None]:

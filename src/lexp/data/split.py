@@ -143,8 +143,11 @@ class Split:
 
     def rows_within(self, other: "Split") -> Positions:
         """Find the rows that `other` has too, as the store's first entry of each."""
+        return self.rows_among(other.column("fingerprint"))
+
+    def rows_among(self, fingerprints: NDArray[Any]) -> Positions:
         rows = self.column("row")
-        seen = np.isin(self.column("fingerprint"), other.column("fingerprint"))
+        seen = np.isin(self.column("fingerprint"), fingerprints)
         # The last window of a long text may be a few common tokens, so the whole row has to match.
         whole = ~np.isin(rows, rows[~seen])
         return self.usable[whole][np.unique(rows[whole], return_index=True)[1]]

@@ -38,7 +38,8 @@ class Classifier(Answerer):
 
     def warnings(self) -> list[str]:
         found, trained = [], set(self._train.column("label"))
-        if untrained := [name for name in self.classes if name not in trained]:
+        trains = self._train.name == "training"  # In `lexp eval`, a scored split stands in for it.
+        if untrained := [name for name in self.classes if trains and name not in trained]:
             found.append(f"{len(untrained):,} of the classes have no row that trains: {listed(untrained)}.")
         for split in self._splits.values():
             known = set(self.classes)

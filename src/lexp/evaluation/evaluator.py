@@ -30,8 +30,10 @@ class Evaluator:
             return OpenQuestions(spec, splits, deciding, tokenizer)
 
         self._corpus = corpus
-        own = {"validation": corpus.held_out} | ({"test": corpus.test} if corpus.test else {})
-        self.own = answerer(own, spec.task.classifies) if corpus.files.answers_held_out(spec) else None
+        # In `lexp eval` a test set may stand in for the held-out rows, and is then asked only once.
+        is_test_set = corpus.held_out in (corpus.test, *corpus.test_sets.values())
+        own = ({} if is_test_set else {"validation": corpus.held_out}) | ({"test": corpus.test} if corpus.test else {})
+        self.own = answerer(own, spec.task.classifies) if own and corpus.files.answers_held_out(spec) else None
         """It answers the held-out rows and the one test set that has no name."""
         self.sets: dict[str, Answerer | MultipleChoice] = {}
         for named in corpus.files.test_sets:

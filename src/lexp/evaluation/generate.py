@@ -28,12 +28,16 @@ def generate(
     in_lockstep: bool = False,
     pixels: torch.Tensor | Images | None = None,
     allowed: Callable[[Sequence[int]], list[int]] | None = None,
+    temperature: float = 0,
+    streamer: Any = None,
 ) -> list[list[int]]:
     """Return up to `limit` new tokens for each prompt of one batch, without the stop token.
 
-    `allowed` is given an answer's tokens so far, and returns those that may follow.
+    `allowed` is given an answer's tokens so far, and returns those that may follow. A `temperature` above 0 samples.
     """
     config = GenerationConfig(max_new_tokens=limit, eos_token_id=list(stops), pad_token_id=stops[0], use_cache=True)
+    if temperature:
+        config.update(do_sample=True, temperature=temperature, top_k=0)
     transformer: Any = find_transformer(model)
     padded = _left_padded([torch.tensor(prompt) for prompt in prompts])
     shown = pixels.before(list(map(len, prompts))) or None if isinstance(pixels, Images) else pixels
@@ -50,7 +54,7 @@ def generate(
         given = inputs["input_ids"].shape[1] if "input_ids" in inputs else 0
         if allowed:
             inputs["prefix_allowed_tokens_fn"] = lambda _, tokens: allowed(tokens[given:].tolist())
-        output = generator.generate(**inputs, generation_config=config, synced_gpus=in_lockstep)
+        output = generator.generate(**inputs, generation_config=config, synced_gpus=in_lockstep, streamer=streamer)
     new = output[:, given:].tolist()
     return [tokens[: next((n for n, token in enumerate(tokens) if token in stops), None)] for tokens in new]
 

@@ -1,1 +1,1 @@
-"""Load a trained cell, to merge it or to caption images with it."""
+"""Load a trained cell, to merge it, score it or talk to it."""

@@ -1,9 +1,8 @@
 """Find the weights that a cell trained, and the base that they belong to."""
 
-import json
 from pathlib import Path
 
-from lexp.inputs import ModelFiles
+from lexp.inputs import ModelFiles, read_settings
 from lexp.models.fetch import fetch_model
 from lexp.results.damage import has_damaged_result
 from lexp.results.folder import CellFolder
@@ -29,12 +28,12 @@ def finished_cell(path: Path) -> tuple[CellFolder, Result]:
 
 
 def find_base_model(cell: CellFolder, spec: Spec, result: Result) -> ModelFiles:
-    """Fetch the base model at the exact revision that the adapter was trained on."""
+    """Fetch the base model at the exact revision that the cell started from."""
     revision = result.environment.get("model_revision")
     where = {"revision": revision}
     if ModelFiles(revision=revision).is_local:
-        named = json.loads(cell.adapter_config.read_bytes())["base_model_name_or_path"]
-        where = {"id": named if spec.model.pretrained and Path(named).exists() else spec.model.id}
+        named = read_settings(cell.adapter_config).get("base_model_name_or_path")
+        where = {"id": named if named and spec.model.pretrained and Path(named).exists() else spec.model.id}
     files = fetch_model(spec.model.model_copy(update=where), any(cell.weights.glob("tokenizer*")))
     if files.revision != revision:
         raise InputError(f"The base model in {files.folder} has changed since this cell was trained.")

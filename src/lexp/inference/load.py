@@ -14,8 +14,11 @@ from transformers.utils import GENERATION_CONFIG_NAME, logging
 from lexp.data.micro_batch import MicroBatch
 from lexp.data.store import load_examples
 from lexp.devices.backend import BACKENDS, backend_of
+from lexp.devices.machine import Device, choose_device, choose_precision
 from lexp.devices.precision import DTYPES, Placement
+from lexp.devices.probe import probe
 from lexp.evaluation.losses import losses_on
+from lexp.inference.saved import SavedModel
 from lexp.inputs import ModelFiles
 from lexp.methods.adapter import as_trained
 from lexp.methods.initialisation import check_saved_init, init_of
@@ -25,7 +28,7 @@ from lexp.models.new_tokens import with_new_tokens
 from lexp.models.quantize import dequantised
 from lexp.ops.forward import Forward
 from lexp.results.folder import CellFolder
-from lexp.spec.groups import ModelSpec, Quantization
+from lexp.spec.groups import HardwareSpec, ModelSpec, PrecisionSpec, Quantization
 from lexp.spec.schema import Spec
 from lexp.tasks.sft import CrossEntropy
 
@@ -69,6 +72,25 @@ def load_full_model(model: ModelSpec, files: ModelFiles) -> LoadedModel:
     device = torch.device(next(kind for kind in BACKENDS if backend_of(kind).count()))
     placement = Placement(device, config.dtype or torch.float32)
     return LoadedModel(load_weights(model, files.folder, config, placement, trained=False), placement)
+
+
+def load_saved(saved: SavedModel, placement: Placement, quantize: Quantization) -> LoadedModel:
+    """Load any model, with its adapter if it has one, in evaluation mode."""
+    folder = saved.random_base or saved.files.folder
+    assert folder is not None
+    config, trained = load_config(saved.model, saved.files), bool(saved.spec and saved.spec.method.trains_base)
+    model = load_weights(saved.model, folder, config, placement, trained=trained, quantize=quantize)
+    if saved.is_adapter:
+        check_saved_init(PeftConfig.from_pretrained(saved.folder), saved.folder)
+        model = as_trained(with_new_tokens(model, saved.model, saved.files), saved.folder)
+    return LoadedModel(model.eval(), placement)
+
+
+def on_this_machine(hardware: HardwareSpec, precision: PrecisionSpec) -> tuple[Device, Placement]:
+    """Choose a device, and decide `precision=auto` for it."""
+    device = choose_device(hardware, probe())
+    precision = choose_precision(precision, device)
+    return device, Placement(torch.device(device.kind), DTYPES[precision.dtype], precision.mixed)
 
 
 def _base(cell: CellFolder, spec: Spec, base: ModelFiles, quantize: Quantization) -> LoadedModel:

@@ -4,7 +4,17 @@ import json
 from functools import partial
 from pathlib import Path
 
-from lexp.inputs import NEW_TOKENS_FILE, ROUGH_TOKENIZER, Adapter, ModelFiles, Pins, pin, read_settings
+from lexp.inputs import (
+    CLASSIFIER_FILE,
+    NEW_TOKENS_FILE,
+    PROMPT_FILE,
+    ROUGH_TOKENIZER,
+    Adapter,
+    ModelFiles,
+    Pins,
+    pin,
+    read_settings,
+)
 from lexp.models.vision.saved import ENCODER_FOLDER, PROJECTION_FILE, SETTINGS_FILE, saved_vision
 from lexp.results.folder import CellFolder
 from lexp.spec.groups import ModelSpec, VisionSpec
@@ -115,7 +125,7 @@ def fetch_adapter(where: str) -> Adapter:
             raise InputError(f"model.adapter={where}: no such folder.")
         from lexp.models.hub import snapshot
 
-        wanted = [*_ADAPTER, PROJECTION_FILE, SETTINGS_FILE, NEW_TOKENS_FILE]
+        wanted = [*_ADAPTER, PROJECTION_FILE, SETTINGS_FILE, NEW_TOKENS_FILE, PROMPT_FILE, CLASSIFIER_FILE]
         folder = snapshot("model.adapter", where, None, wanted) or folder
     folder = next((found for found in (folder, CellFolder(folder).weights) if _matching(found, _ADAPTER)), folder)
     try:

@@ -70,6 +70,10 @@ class CellFolder:
     final_checkpoint = _Entry("checkpoints/final.ckpt")
     held_out_tokens = _Entry("held_out_tokens.npz")
     """Lets an adapter be scored again after merging, whatever has become of the data."""
+    trained_rows = _Entry("trained_rows.npy")
+    """A hash of each training example, by which `lexp eval` finds those that a new file repeats."""
+    evaluation_file = _Entry("evaluation.json")
+    """In place of `result.json`, in the folder of an evaluation, which is no cell."""
     _reserve = _Entry(".reserve")
 
     def logs(self) -> list[Path]:

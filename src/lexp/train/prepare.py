@@ -41,7 +41,7 @@ def _prepare(job: Job) -> Prepared:
     with torch.device("meta"):
         model = with_new_tokens(random_model(spec.model, config), spec.model, job.inputs.model)
     parameters = model.num_parameters()
-    _check_model_fits_data(spec, model, corpus, job.inputs.has_text)
+    check_model_fits_data(spec, model, corpus, job.inputs.has_text)
     continued, steps = job.inputs.continued, Steps(corpus.train, spec).total
     if continued and continued.step >= steps:
         raise InputError(
@@ -94,7 +94,7 @@ def _count_adapted(job: Job, task: Task, model: Any, corpus: Corpus, steps: int)
         return {}
 
 
-def _check_model_fits_data(spec: Spec, model: Any, corpus: Corpus, has_text: bool) -> None:
+def check_model_fits_data(spec: Spec, model: Any, corpus: Corpus, has_text: bool) -> None:
     if is_bidirectional(model):
         raise InputError(f"{describe(spec.model)} attends to later tokens too, so it cannot train as a causal model.")
     if (positions := position_limit(model)) and positions < corpus.longest:

@@ -14,6 +14,7 @@ from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus
 from lexp.data.micro_batch import MicroBatch
 from lexp.methods.base import Method
+from lexp.ops.forward import Forward
 from lexp.parallel.strategy import BaseStrategy
 from lexp.results import atomic
 from lexp.results.cache import cached_folder
@@ -72,6 +73,13 @@ def compute_reference(job: Job) -> None:
         print(f"The reference: {len(table.known) - cached:,} sequences scored, and {cached:,} found in the cache.")
         write_table(job.reference.file, table.known)
         atomic.remove(CellFolder(job.folder).random_base)
+
+
+def starting_model(job: Job, corpus: Corpus) -> Forward:
+    """Load the reference in this process."""
+    forward = assemble(_frozen_job(job), _starting_method(job), corpus, lambda _: None).strategy.forward
+    forward.model.eval()
+    return forward
 
 
 def _frozen_job(job: Job) -> Job:

@@ -1,17 +1,21 @@
 """Write a cell's trained weights as Transformers and PEFT load them."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from lexp.data.batches import with_images
 from lexp.data.chat.template import set_default_template
 from lexp.data.class_store import save_classifier
 from lexp.data.corpus import Corpus, Split
 from lexp.data.image_chats import Images
+from lexp.data.prompt_form import saved_form, training_form
 from lexp.data.store import save_examples
-from lexp.inputs import NEW_TOKENS_FILE
+from lexp.inputs import NEW_TOKENS_FILE, PROMPT_FILE
 from lexp.methods.base import Method
 from lexp.models.libraries import without_deepspeed
 from lexp.models.tokenizer import stop_tokens
@@ -21,9 +25,10 @@ from lexp.models.vision.saved import SavedVision
 from lexp.results import atomic
 from lexp.results.folder import CellFolder
 from lexp.runtime.job import Job
+from lexp.train.card import CARD_FILE, model_card
 from lexp.train.status import CellStatus
 from lexp.train.stop_tokens import save_generation_config
-from lexp.utils.errors import InputError
+from lexp.utils.errors import InputError, one_line
 
 _SAMPLED_EXAMPLES = 1000
 
@@ -50,10 +55,30 @@ def save_weights(
         if corpus.processor is not None and corpus.image_source is not None:
             corpus.processor.save(scratch)
             _write_caption_settings(job, corpus.image_source, tokenizer(), scratch)
+        _describe(job, tokenizer, status, scratch)
+    np.save(folder.trained_rows, np.unique(corpus.train.column("fingerprint")))
     if not spec.method.trains_base and corpus.encoder is None and corpus.processor is None:
         sides = (side for position in range(len(corpus.held_out)) for side in corpus.held_out.sides(position))
         if preferred := [side.tokens for side in sides if side.preferred]:
             save_examples(folder.held_out_tokens, preferred)
+
+
+def _describe(job: Job, tokenizer: Callable[[], Any], status: CellStatus, folder: Path) -> None:
+    """Write the prompt's form and the model card. The weights are worth more than either, so a failure is a note."""
+    (folder / CARD_FILE).unlink(missing_ok=True)  # PEFT's is a blank form, with this machine's paths.
+    with _noting_failure(PROMPT_FILE, status):
+        form = training_form(job.spec, job.inputs)
+        (form if form.kind == "text" else form.for_tokenizer(tokenizer())).save(folder)
+    with _noting_failure(CARD_FILE, status):
+        atomic.write_text(folder / CARD_FILE, model_card(status.draft, saved_form(folder), folder))
+
+
+@contextmanager
+def _noting_failure(name: str, status: CellStatus) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        status.draft.note(f"The weights were saved with no {name}. {one_line(error)}")
 
 
 def _loads(tokenizer: Callable[[], Any], status: CellStatus) -> bool:
