@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> int:
     with quiet_libraries():
         if not saved.files.has_tokenizer:
             raise InputError(f"{name} was trained on token ids, and has no tokenizer to read text with.")
-        tokenizer = load_tokenizer(saved.model, saved.files)
+        tokenizer = load_tokenizer(saved.model, saved.tokenizer_files)
         form = _form(saved, options, has_chat_template=bool(tokenizer.chat_template))
         asked = [_values(text, form) for text in texts or ()]
         _, placement = on_this_machine(HardwareSpec(), saved.spec.precision if saved.spec else PrecisionSpec())

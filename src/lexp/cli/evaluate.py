@@ -79,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="lexp eval",
         usage="lexp eval CELL... [data.test_path=FILE] [data.eval_path=FILE] [KEY=VALUE...] [options]",
         description="Score trained cells, or any model, with no training. With no file, a cell's own data is scored.",
-        epilog="The keys of data, task and generation apply, and scorer, seq_len, batch, precision, quantize and hardware.",
+        epilog="These keys apply: data.*, task, generation.*, scorer, seq_len, batch, precision, quantize, hardware.",
     )
     parser.add_argument("words", nargs="+", metavar="CELL", help=MODEL_HELP)
     parser.add_argument("--json", action="store_true", help="print a JSON list in place of the table")

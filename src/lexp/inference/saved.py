@@ -18,6 +18,7 @@ from lexp.results.record import Result
 from lexp.spec import keys
 from lexp.spec.groups import ModelSpec
 from lexp.spec.schema import Spec
+from lexp.utils.digest import digest, file_digest
 from lexp.utils.errors import InputError
 
 
@@ -40,6 +41,12 @@ class SavedModel:
     @property
     def random_base(self) -> Path | None:
         return self.cell.random_base if self.cell and not self.model.pretrained else None
+
+    @property
+    def tokenizer_files(self) -> ModelFiles:
+        """An adapter that is no cell may bring a tokenizer, or a chat template, that its base lacks."""
+        has_own = self.is_adapter and not self.cell and any(self.folder.glob("tokenizer*"))
+        return ModelFiles(folder=self.folder) if has_own else self.files
 
     @cached_property
     def form(self) -> PromptForm | None:
@@ -94,11 +101,13 @@ def _whole(name: str, changes: Mapping[str, Any]) -> SavedModel:
 
 
 def _of_adapter(name: str, changes: Mapping[str, Any]) -> SavedModel:
-    adapter = fetch_adapter(name)
+    adapter = fetch_adapter(name, with_tokenizer=True)
     if not (base := adapter.config.get("base_model_name_or_path")):
         raise InputError(f"The adapter in {name} does not name its base. Set base_model_name_or_path in its config.")
     model = ModelSpec(id=base, new_tokens=adapter.new_tokens, **changes)
-    return SavedModel(name, adapter.folder, model, fetch_model(model))
+    files, own = fetch_model(model), sorted([*adapter.folder.glob("tokenizer*"), *adapter.folder.glob("*.jinja")])
+    files.tokenizer = digest([files.tokenizer, *map(file_digest, own)])[:16]
+    return SavedModel(name, adapter.folder, model, files)
 
 
 def _of_cell(name: str, cell: CellFolder, result: Result) -> SavedModel:

@@ -4,17 +4,7 @@ import json
 from functools import partial
 from pathlib import Path
 
-from lexp.inputs import (
-    CLASSIFIER_FILE,
-    NEW_TOKENS_FILE,
-    PROMPT_FILE,
-    ROUGH_TOKENIZER,
-    Adapter,
-    ModelFiles,
-    Pins,
-    pin,
-    read_settings,
-)
+from lexp.inputs import NEW_TOKENS_FILE, ROUGH_TOKENIZER, Adapter, ModelFiles, Pins, pin, read_settings
 from lexp.models.vision.saved import ENCODER_FOLDER, PROJECTION_FILE, SETTINGS_FILE, saved_vision
 from lexp.results.folder import CellFolder
 from lexp.spec.groups import ModelSpec, VisionSpec
@@ -117,15 +107,15 @@ def _local(model: ModelSpec, folder: Path) -> ModelFiles:
     return ModelFiles(folder=folder, revision=f"local-{_content_hash(pins)}", pins=pins)
 
 
-def fetch_adapter(where: str) -> Adapter:
-    """Find an adapter in a cell, in a folder or on the hub."""
+def fetch_adapter(where: str, with_tokenizer: bool = False) -> Adapter:
+    """Find an adapter in a cell, in a folder or on the hub, from which its tokenizer and settings may come too."""
     folder = Path(where).expanduser()
     if not folder.exists():
         if where.startswith((".", "/", "~")) or where.count("/") != 1 or folder.parent.exists():
             raise InputError(f"model.adapter={where}: no such folder.")
         from lexp.models.hub import snapshot
 
-        wanted = [*_ADAPTER, PROJECTION_FILE, SETTINGS_FILE, NEW_TOKENS_FILE, PROMPT_FILE, CLASSIFIER_FILE]
+        wanted = [*_ADAPTER, PROJECTION_FILE, SETTINGS_FILE, NEW_TOKENS_FILE, *_CONFIG_AND_TOKENIZER * with_tokenizer]
         folder = snapshot("model.adapter", where, None, wanted) or folder
     folder = next((found for found in (folder, CellFolder(folder).weights) if _matching(found, _ADAPTER)), folder)
     try:

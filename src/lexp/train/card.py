@@ -1,4 +1,4 @@
-"""The model card beside a cell's weights. It is made to be uploaded, so it has no secret and no path of this machine."""
+"""The model card beside a cell's weights. It is made to be uploaded, so it has no secret and no absolute path."""
 
 import re
 from collections.abc import Sequence
@@ -72,7 +72,7 @@ def merged_card(earlier: str, result: Result, form: PromptForm | None, folder: P
         return model_card(result, form, folder, dtype)
     usage = _usage(result, keys.validate(result.spec), form, folder, dtype)
     card = ModelCard(earlier.partition(_START)[0] + usage + earlier.rpartition(_END)[2])
-    card.data.library_name = "transformers"
+    card.data["library_name"] = "transformers"
     if card.data.get("base_model_relation"):
         card.data["base_model_relation"] = "finetune"
     return str(card)

@@ -45,7 +45,7 @@ class EvaluationComparison(Comparison):
 
 
 def draft_results(models: Sequence[SavedModel], defaults: Spec) -> list[Result]:
-    """A result for each model, with no metrics yet. Cells keep the names, and the rows of seeds, that a report gives."""
+    """A result for each model, with no metrics yet. Cells keep a report's names and rows of seeds."""
     cells = {saved: Run(saved.cell, saved.result) for saved in models if saved.cell and saved.result}
     labels = {run: entry.label for entry in collapse_seeds(cells.values()) for run in entry.runs} if cells else {}
     drafts = []

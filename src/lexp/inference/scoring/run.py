@@ -82,5 +82,5 @@ class Evaluation:
         if self.harness:
             _, placement = on_this_machine(self.spec.hardware, self.spec.precision)
             loaded = load_saved(self.saved, placement, self.spec.quantization)
-            tokenizer = load_tokenizer(self.saved.model, self.saved.files)
+            tokenizer = load_tokenizer(self.saved.model, self.saved.tokenizer_files)
             self.tasks = self.harness.run(loaded, tokenizer, self.spec.batch, folder.path)

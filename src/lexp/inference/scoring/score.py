@@ -57,7 +57,7 @@ class Scorer:
         """`trained` is the result of the cell that the settings come from."""
         self._saved, self._data, spec = saved, data, data.spec
         self.device, self._placement = on_this_machine(spec.hardware, spec.precision)
-        self._tokenizer = cache(partial(load_tokenizer, spec.model, data.inputs.model))
+        self._tokenizer = cache(partial(load_tokenizer, spec.model, saved.tokenizer_files))
         self._task = task_for(spec)
         is_new = data.read_as is not None
         self._corpus = corpus = (
@@ -136,7 +136,7 @@ class Scorer:
                 leaked = part.rows_among(trained_on)
                 yield from part.describe_rows(leaked, "also in the training data, which flatters the scores")
         if self._data.read_as is None and result and result.environment.get("held_out") != corpus.held_out.fingerprint:
-            yield "These held-out examples are not those that the cell was scored on. Its data or settings have changed."
+            yield "These held-out examples are not those that the cell was scored on. Its data or settings differ."
         if evaluator:
             yield from evaluator.warnings() + evaluator.position_warnings(outline)
         if evaluator and isinstance(own := evaluator.own, OpenQuestions):
@@ -194,7 +194,7 @@ class Scorer:
         """What two models must share to be ranked. For a loss that is the tokens, and for accuracy only the text."""
         spec, corpus, digests = self._data.spec, self._corpus, self._data.digests
         job = Job(kind="baseline", spec=spec, inputs=self._data.inputs, folder=Path())
-        found = conditions(job, corpus, self._evaluator) | {"ranked_by": held_out.ranked_by}
+        found: dict[str, Any] = conditions(job, corpus, self._evaluator) | {"ranked_by": held_out.ranked_by}
         found = {key: value for key, value in found.items() if key not in ("training_data", "tokenizer", "unrelated")}
 
         def asked(name: str, split: Split, files: object) -> str:
