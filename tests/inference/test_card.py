@@ -1,6 +1,7 @@
 """The model card is true, has the hub's metadata, and gives nothing of this machine away."""
 
 import json
+import re
 
 import pytest
 from huggingface_hub import ModelCard
@@ -23,6 +24,8 @@ def test_a_card_has_the_results_and_no_path_or_secret(project, monkeypatch):
         "loss": round(cell.metrics["eval_loss"], 4),
         "accuracy": round(cell.metrics["accuracy/quiz"], 4),
     }
+    hubs_pattern = r"(?:[\w-]+/)?[\w.-]+"
+    assert all(re.fullmatch(hubs_pattern, each.dataset_type, re.ASCII) for each in card.data.eval_results)
     assert f"| {cell.metrics['eval_loss_before']:.4f} | {cell.metrics['eval_loss']:.4f} |" in card.text
     assert all(part in card.text for part in ("train.jsonl", "lora.rank: 4", "lr: 0.01", "````text\n'*** ``` {q}='"))
 

@@ -107,6 +107,7 @@ def test_other_forms_are_ranked_on_accuracy_and_never_on_loss(project):
         f"{plain} data.path=new.csv": "data.test_path",
         f"{plain} lr=0.1": "trains nothing",
         f"{plain} seq_len=8,16": "one value",
+        f"{plain} data.test_path=new.csv data.eval_size=3": "no rows to draw from",
         f"{plain} --limit 3": "--tasks",
         "copy": "has no data",
         "data.test_path=new.csv": "Name a cell",
@@ -120,6 +121,25 @@ def test_other_forms_are_ranked_on_accuracy_and_never_on_loss(project):
     weights.save_pretrained("stock")
     ran = project.lexp("eval --json stock copy data.eval_path=new.csv")
     assert (ran.status, [row["status"] for row in json.loads(ran.out)]) == (1, ["failed", "ok"])
+
+
+def test_seeds_share_a_row_and_a_header_is_no_example(project):
+    project.write("train.csv", "".join(f"{n} + 1?,{n + 1}\n" for n in range(20)))
+    project.succeed(f"-m {TINY} method=full seed=0,1 data.path=train.csv data.columns=[prompt,completion]")
+    project.write("headed.csv", "question,answer\n1?,2\n3?,4\n")
+    project.write("bare.csv", "1?,2\n3?,4\n")
+    cells = [cell.path for cell in project.cells()]
+    for name in ("headed", "bare"):
+        rows = scored(project, f"{cells[0]} {cells[1]} {cells[0]}/weights data.eval_path={name}.csv")
+        losses = [stock_loss(cell / "weights", [("1?", "2"), ("3?", "4")]) for cell in cells]
+        assert [row["metrics"]["eval_loss"] for row in rows] == losses
+    assert "over seeds" in project.succeed(f"eval {cells[0]} {cells[1]}").out
+
+    configs = "configs:\n- config_name: main\n  data_files:\n  - split: test\n    path: test.jsonl"
+    project.write("openai/gsm8k/README.md", f"---\n{configs}\n---\n")
+    write(project, "openai/gsm8k/test.jsonl", sums(range(3), "question", "answer"))
+    (row,) = scored(project, f"{cells[0]} data=gsm8k")
+    assert predictions(Path(row["folder"]))[2]["prompt"] == "Question: 2 + 1?\nAnswer: "
 
 
 @pytest.mark.sampled(1)

@@ -11,6 +11,7 @@ import transformers
 from huggingface_hub import constants, hf_api
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from lexp.inference.saved import find_saved
 from lexp.models.fetch import fetch_adapter, fetch_encoder, fetch_model, fetch_outline
 from lexp.models.hub import USUAL_NAMES
 from lexp.models.tokenizer import byte_tokenizer
@@ -129,6 +130,18 @@ def test_an_outline_has_no_weights_and_does_not_stand_in_for_the_model(hub):
     assert names(outline.folder) == names(served) - {"model.safetensors"}
     assert fetch_model(MODEL) == outline
     assert names(outline.folder) == names(served)
+
+
+def test_an_adapter_to_run_comes_with_its_base_tokenizer_and_prompt(hub):
+    publish_model(hub)
+    adapter = publish(hub, {"prompt.json": {"kind": "prompt", "template": "Q: {q}"}}, "adapter")
+    model = with_lora(tiny_model())
+    model.active_peft_config.base_model_name_or_path = "org/model"
+    model.save_pretrained(adapter, save_embedding_layers=False)
+    byte_tokenizer().save_pretrained(adapter)
+    found = find_saved("org/adapter", {})
+    assert (found.model.id, found.form.template) == ("org/model", "Q: {q}")
+    assert names(found.tokenizer_files.folder) == names(adapter) - {"README.md"}
 
 
 def test_an_encoder_and_an_adapter(hub):

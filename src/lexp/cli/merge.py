@@ -44,6 +44,8 @@ def main(arguments: list[str]) -> int:
     if not cell.adapter_config.exists():
         with atomic.replacing(out) as scratch:
             shutil.copytree(cell.weights, scratch)
+            if not (scratch / "README.md").exists():
+                _carry_card(cell, result, scratch, None)
         say(f"This cell trained the whole model, so there is nothing to merge. Copied it to {options.out}.")
         return 0
 
@@ -62,7 +64,8 @@ def main(arguments: list[str]) -> int:
             shutil.copytree(cell.weights, scratch, ignore=shutil.ignore_patterns(*_ADAPTER_FILES))
             with without_deepspeed():
                 merged.model.save_pretrained(scratch)
-            _carry_card(cell, result, scratch, dtype)
+            is_rounded = options.base == "dequantized" and spec.quantization != "none"
+            _carry_card(cell, result, scratch, dtype + f", on dequantized {spec.quantization} weights" * is_rounded)
         say(f"Wrote {options.out}, in {dtype}: {_what_was_merged(spec, options.base, stored)}")
         if options.evaluate and cell.held_out_tokens.exists():
             after = merged.held_out_loss(cell.held_out_tokens)
@@ -76,7 +79,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _carry_card(cell: CellFolder, result: Result, folder: Path, dtype: str) -> None:
+def _carry_card(cell: CellFolder, result: Result, folder: Path, dtype: str | None) -> None:
     """Write the merged model's card and, for a cell of an earlier release, its prompt's form."""
     from lexp.train.card import CARD_FILE, merged_card
 
@@ -86,7 +89,7 @@ def _carry_card(cell: CellFolder, result: Result, folder: Path, dtype: str) -> N
         earlier = (cell.weights / CARD_FILE).read_text(encoding="utf-8") if (cell.weights / CARD_FILE).exists() else ""
         (folder / CARD_FILE).write_text(merged_card(earlier, result, form, folder, dtype), encoding="utf-8")
     except Exception as error:  # The model is worth more than its card.
-        remark(f"Warning: the merged model has no {CARD_FILE}. {one_line(error)}")
+        remark(f"Warning: the model has no {CARD_FILE}. {one_line(error)}")
 
 
 def _recorded_loss(spec: Spec, result: Result) -> tuple[str, float | None]:

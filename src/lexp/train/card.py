@@ -48,7 +48,7 @@ _FORMS = {
 
 
 def model_card(result: Result, form: PromptForm | None, folder: Path, merged_in: str | None = None) -> str:
-    """Describe the weights in `folder`. `merged_in` is a merged model's dtype."""
+    """Describe the weights in `folder`. `merged_in` names a merged model's dtype."""
     spec = keys.validate(result.spec)
     sections = [
         f"# {_plain(_title(spec))}",
@@ -66,7 +66,7 @@ def model_card(result: Result, form: PromptForm | None, folder: Path, merged_in:
     return f"---\n{metadata.to_yaml()}\n---\n\n" + "\n\n".join(sections) + "\n"
 
 
-def merged_card(earlier: str, result: Result, form: PromptForm | None, folder: Path, dtype: str) -> str:
+def merged_card(earlier: str, result: Result, form: PromptForm | None, folder: Path, dtype: str | None) -> str:
     """Correct an adapter's card for the merged model in `folder`, and keep whatever its owner has added."""
     if _START not in earlier or _END not in earlier:
         return model_card(result, form, folder, dtype)
@@ -93,8 +93,9 @@ def _metadata(result: Result, spec: Spec, is_adapter: bool) -> ModelCardData:
     scored = [
         EvalResult(
             task_type=task,
-            dataset_type=(name := _scored_on(metric, spec)),
+            dataset_type=_as_id(name := _scored_on(metric, result, spec)),
             dataset_name=name,
+            dataset_split="test" if _is_of_test(metric, result) else "validation",
             metric_type=metric.partition("/")[0].removeprefix("eval_"),
             metric_value=round(result.metrics[metric] or 0, 4),
             metric_name=title,
@@ -114,7 +115,7 @@ def _metadata(result: Result, spec: Spec, is_adapter: bool) -> ModelCardData:
 
 
 def _title(spec: Spec) -> str:
-    model = PurePath(spec.model.id).name if spec.model.pretrained and spec.model.id else spec.model.name
+    model = _named(spec.model.id) if spec.model.pretrained and spec.model.id else spec.model.name
     return f"{PurePath(model).name}, trained on {' + '.join(map(_named, spec.data.paths)) or _public(spec.data.name)}"
 
 
@@ -158,24 +159,35 @@ def _prompt(form: PromptForm) -> list[str]:
 def _data(result: Result, spec: Spec) -> list[str]:
     data = spec.data
     trained = " and ".join(map(_named, data.paths)) or f"lexp's generated {data.generator} data"
-    rows = [["Training", trained], ["Held out", _scored_on("eval_loss", spec)]]
-    rows += [["Test", _scored_on("accuracy", spec)]] * bool(isinstance(data.test_path, str) or data.test_split)
+    rows = [["Training", trained], ["Held out", _scored_on("eval_loss", result, spec)]]
+    rows += [["Test", _scored_on("accuracy", result, spec)]] * _has_test(result)
     rows += [[f"Test set {each['name']}", _named(each["path"])] for each in data.named_sets]
-    seen = f"Training went through {result.environment['budget']:,} examples, counting repeats."
-    return [_table(["Use", "Rows"], rows), *([seen] if "budget" in result.environment else [])]
+    seen = None if spec.early_stopping or spec.keep_best else result.environment.get("budget")
+    return [_table(["Use", "Rows"], rows), *([f"It trained on {seen:,} examples, counting repeats."] if seen else [])]
 
 
-def _scored_on(metric: str, spec: Spec) -> str:
-    data = spec.data
-    whole = " + ".join(map(_named, data.paths)) or str(data.generator)
+def _has_test(result: Result) -> bool:
+    return result.environment.get("questions") not in (None, result.environment.get("held_out"))
+
+
+def _is_of_test(metric: str, result: Result) -> bool:
+    return bool(set_of(metric)) or (metric in ("accuracy", "macro_f1") and _has_test(result))
+
+
+def _scored_on(metric: str, result: Result, spec: Spec) -> str:
     if name := set_of(metric):
         return name
-    is_test = metric in ("accuracy", "macro_f1")
-    for which in ("test", "eval") if is_test else ("eval",):
-        path, split = getattr(data, f"{which}_path"), getattr(data, f"{which}_split")
-        if isinstance(path, str) or split:
-            return (_named(path) if isinstance(path, str) else whole) + f" ({split})" * bool(split)
-    return f"{whole} (held out)"
+    data, is_test = spec.data, _is_of_test(metric, result)
+    path, split = (data.test_path, data.test_split) if is_test else (data.eval_path, data.eval_split)
+    if isinstance(path, str):
+        return _named(path) + f" ({split})" * bool(split)
+    return f"{' + '.join(map(_named, data.paths)) or data.generator} ({split or ('test' if is_test else 'held out')})"
+
+
+def _as_id(name: str) -> str:
+    """The hub takes only what could be a data set's id."""
+    bare = name.partition(" (")[0]
+    return bare if re.fullmatch(r"([\w-]+/)?[\w.-]+", bare, re.ASCII) else re.sub(r"[^A-Za-z0-9_.]+", "-", bare)
 
 
 def _measured(result: Result) -> dict[str, str]:
@@ -226,8 +238,9 @@ def _is_on_hub(path: str) -> bool:
 
 
 def _named(path: str) -> str:
-    """A hub id, or the last part of a path."""
-    return path if _is_on_hub(path) else PurePath(path).name
+    """A hub id, or the last part of a path. A cell's weights are called after the cell."""
+    own = PurePath(path)
+    return path if _is_on_hub(path) else own.parent.name if own.name == "weights" and own.parent.name else own.name
 
 
 def _public(value: Any, key: str = "") -> Any:

@@ -1,6 +1,5 @@
 """Compare evaluations as a sweep's cells are compared, less all that is about training them."""
 
-import re
 from collections.abc import Sequence
 
 from lexp.inference.saved import SavedModel
@@ -19,7 +18,9 @@ class EvaluationComparison(Comparison):
         super().__init__(runs)
         for entry in self.entries:
             entry.settings = {"label": entry.first.spec["label"]}
-        self.warnings = [warning for warning in self.warnings if not re.search(r"\blr\b(?!=)|learning rates", warning)]
+        self.warnings = [
+            each.replace(", or try a lower lr", "") for each in self.warnings if "learning rate" not in each
+        ]
         if self.ranking and self._tokens_differ:
             self.warnings.append(
                 "These models read different tokens, so compare their accuracies and not their losses."

@@ -56,13 +56,21 @@ def find_scored_data(saved: SavedModel, settings: Settings, asked: Asked) -> Sco
             pinned = saved.vision.vision.model_copy(update={"revision": saved.vision.encoder_revision})
             inputs.encoder, inputs.projection = fetch_encoder(pinned, True, saved.folder), saved.folder
         if asked.has_new_data:
-            return _new_data(with_choices_named(spec), inputs, saved, settings, asked)
-        inputs = inputs.model_copy(update=dict(resolve_files(spec)))
+            scored = _new_data(with_choices_named(spec), inputs, saved, settings, asked)
+        else:
+            inputs = inputs.model_copy(update=dict(resolve_files(spec)))
+            scored = ScoredData(spec, inputs, inputs.digests(), notes=list(inputs.notes))
     except InputError as mistake:
         is_own = not (asked.has_new_data or "data" in asked.typed)
         remedy = " Run this where it was trained, or give data.test_path or data.eval_path." * is_own
         raise InputError(f"{saved.name}: {mistake}{remedy}") from None
-    return ScoredData(spec, inputs, inputs.digests(), notes=list(inputs.notes))
+    has_rows = {
+        "eval": scored.inputs.held_out or scored.inputs.train,
+        "test": scored.inputs.test or scored.inputs.test_sets,
+    }
+    for split in (split for split in has_rows if asked.within("data").get(f"{split}_size") and not has_rows[split]):
+        raise InputError(f"data.{split}_size has no rows to draw from. Give data.{split}_path, or leave it out.")
+    return scored
 
 
 def _on_scored_rows(spec: Spec, asked: Asked) -> Spec:
@@ -93,7 +101,9 @@ def _new_data(spec: Spec, inputs: Inputs, saved: SavedModel, settings: Settings,
         read_as[split] = own
         setattr(files, split, group)
     if spec.task.classifies:
-        files.classes = _classes(list((saved.classifier or settings.like.classifier).get("labels", ())), files, read_as)
+        trained = list((saved.classifier or settings.like.classifier).get("labels", ()))
+        files.classes = _classes(trained, files, read_as)
+        scored.notes += [f"It chooses among the scored rows' {len(files.classes):,} labels."] * (not trained)
     files = with_named_sets(files, spec)
     if not (read_as or files.test_sets):
         raise InputError("scorer=none leaves these test sets unscored. Leave it out.")

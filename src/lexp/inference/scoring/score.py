@@ -48,6 +48,7 @@ from lexp.utils.digest import digest
 
 Progress = Callable[[str, int, int], None]
 """It is told what is being scored, how many there are, and how many are done."""
+_OF_THE_REFERENCE = ("eval_loss", "reward_accuracy", "reward_margin", "drift", "chosen_loss_reference")
 
 
 class Scorer:
@@ -108,6 +109,8 @@ class Scorer:
             _rank_by_first_set(scores, result)
         result.measure({"eval_loss": held_out.mean} | held_out.metrics | _metrics(scores))
         result.measure(held_out.by_source("eval_loss", corpus.held_out_sizes) if corpus.held_out_sizes else {})
+        if spec.task.has_preferences and not self._saved.cell:
+            result.measure(dict.fromkeys(_OF_THE_REFERENCE))
         return held_out, scores, predictions
 
     def _new_corpus(self) -> Corpus:
@@ -162,7 +165,7 @@ class Scorer:
         """The log-probabilities of the model that the cell started from, which is loaded only if it must be."""
         cell, trained, spec = self._saved.cell, self._saved.spec, self._data.spec
         if not (cell and trained and self._saved.result):
-            result.note("This model is its own reference, so its drift, rewards and own loss say nothing.")
+            result.note("It is no cell, and has no reference but itself, which puts an unpaired answer's error at 50%.")
             return Reference()
         is_as_trained = (spec.precision, spec.quantization) == (trained.precision, trained.quantization)
         table = read_table(cell.reference_file) if is_as_trained else {}
