@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lexp.inference.conversation import _Streamer
 from lexp.models.tokenizer import byte_tokenizer
 from lexp.utils.printable import printable
+from support.models import tiny_model
 from support.saved import SYSTEM, TEMPLATE, TINY, chat, chats, pairs, piped, predictions, run_card, sums, tickets
 from support.saved import write_rows as write
 
@@ -93,7 +94,9 @@ def test_a_typed_chat_remembers_its_turns(project):
     assert "cut at 1 tokens" in project.succeed("chat best Hi --max-new-tokens 1").err
     with patch("sys.stdin.isatty", return_value=False), patch("sys.stdin.read", return_value=" \n"):
         assert "no text" in project.lexp("chat best").err
-    assert "no position left" in project.lexp(f"chat best {'a' * 5000}").err
+    tiny_model("gpt2", vocab_size=258).save_pretrained("short")
+    tokenizer.save_pretrained("short")
+    assert "no position left" in project.lexp(f"chat short {'a' * 64}").err
     for mistake in ("best Hi --temperature -1", "best Hi --max-new-tokens 0", "multirun Hi", "multirun/none Hi"):
         assert project.lexp(f"chat {mistake}").status == 2
 

@@ -138,8 +138,8 @@ def _talk(conversation: "Conversation", form: PromptForm, answer: Callable[[Mapp
         import readline  # noqa: F401  It gives `input` editing and history.
 
     is_chat = form.kind == "chat" and not form.classifies
-    remark(_introduction(form) + f" {_BLOCK} opens and closes several lines. {'/clear forgets the chat. ' * is_chat}")
-    remark("Ctrl-C stops an answer, and Ctrl-D ends.")
+    remark(_introduction(form) + " /clear forgets it." * is_chat)
+    remark(f"{_BLOCK} opens and closes several lines. Ctrl-C stops an answer, and Ctrl-D ends.")
     while True:
         try:
             values = {}

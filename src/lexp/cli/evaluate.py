@@ -178,7 +178,7 @@ def _print(evaluations: Sequence["Evaluation"], output_dir: Path, comparison: "C
     for each in (each for each in evaluations if each.result.error and not comparison):
         say(f"{each.saved.name}: {each.result.error}")
     folders = [each.folder(output_dir).path for each in evaluations]
-    say("", "The scores and answers are in", *(f"  {short_path(folder)}" for folder in folders))
+    say("", "Results are in", *(f"  {short_path(folder)}" for folder in folders))
 
 
 def _print_tasks(evaluations: Sequence["Evaluation"]) -> None:

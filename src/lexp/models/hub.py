@@ -11,7 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import tqdm
 
-from lexp.inputs import read_settings
+from lexp.inputs import CLASSIFIER_FILE, PROMPT_FILE, read_settings
 from lexp.models.vision.saved import SETTINGS_FILE
 from lexp.utils.errors import InputError, one_line
 
@@ -25,7 +25,7 @@ _TOKENIZER = """
     bpe.codes byte_maps.json dict.txt emoji.json entity_vocab.json normalizer.json prophetnet.tokenizer source.spm
     target.spm target_vocab.json vocab-src.json vocab-tgt.json word_pronunciation.json word_shape.json
 """
-USUAL_NAMES = frozenset(f"{_MODEL} {_IMAGES} {_TOKENIZER} {SETTINGS_FILE}".split())
+USUAL_NAMES = frozenset(f"{_MODEL} {_IMAGES} {_TOKENIZER} {SETTINGS_FILE} {PROMPT_FILE} {CLASSIFIER_FILE}".split())
 
 
 def named_in(file: Path) -> set[str]:

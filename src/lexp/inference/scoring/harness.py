@@ -1,6 +1,7 @@
 """Run lm-evaluation-harness on a loaded model."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,7 @@ class Harness:
     def run(self, loaded: LoadedModel, tokenizer: Any, batch: int, folder: Path) -> list[TaskScore]:
         """Score the model, and keep the harness's whole output, with every answer, in `folder`."""
         model, placement = loaded
+        logging.getLogger(HFLM.__module__).addFilter(_is_not_about_a_loaded_model)
         autocast = placement.compute_dtype if placement.mixed else None
         output = simple_evaluate(
             HFLM(model, backend="causal", tokenizer=tokenizer, batch_size=batch, mixed_precision_dtype=autocast),
@@ -59,6 +61,10 @@ class Harness:
         )
         atomic.write_text(folder / RESULTS_FILE, redact(json.dumps(output, default=handle_non_serializable, indent=2)))
         return [score for task, metrics in output["results"].items() for score in _scores(task, metrics)]
+
+
+def _is_not_about_a_loaded_model(record: logging.LogRecord) -> bool:
+    return "`pretrained`" not in record.getMessage()
 
 
 def _scores(task: str, metrics: dict[str, Any]) -> list[TaskScore]:
