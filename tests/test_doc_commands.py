@@ -40,6 +40,7 @@ SMALLER = {
     r"(experiment=single_gpu_pretrain)": r"\1 batch=2 global_batch=2 compile=false",
     r"(experiment=parallel_layouts)( hardware=\S+|_small)": r"\1 devices=2 nodes=1 tp=1 pp=1 batch=2 global_batch=4",
 }
+NEED_A_CELL = ("report", "export", "merge", "caption", "ls", "show", "clean", "chat", "eval", "register")
 
 
 def write_files(project, command):
@@ -60,7 +61,7 @@ def write_files(project, command):
         "emoji-captions/metadata.csv", "file_name,text\n" + "".join(f"../photo.jpg,a {n}\n" for n in range(20))
     )
     Image.new("RGB", (40, 30), "red").save(project.path / "photo.jpg")
-    if command.startswith(("report", "export", "merge", "caption")):
+    if command.startswith(NEED_A_CELL):
         project.succeed(TINY + f" data=shapes {ENCODER}" * command.startswith("caption"))
         write_cell(project.path / "other_results")
 

@@ -67,9 +67,24 @@ def test_cells_on_their_own_data_and_on_new_files(project):
 
     said = project.succeed(f"eval {every} data.eval_path=new.jsonl scorer=none").out
     assert all(word in said for word in ("worse", "Best quality: ", "lr=1e-5 method=lora"))
-    assert not [word for word in ("tokens/s", "untuned", "lr=auto", "learning rate", "other rate") if word in said]
+    assert not [
+        word
+        for word in ("tokens/s", "untuned", "lr=auto", "learning rate", "other rate", "after", "seed=")
+        if word in said
+    ]
     assert files == {file: file.read_bytes() for cell in cells for file in cell.path.rglob("*") if file.is_file()}
     assert len(load_results("multirun")) == 4
+
+
+def test_a_cells_limit_on_its_held_out_rows_does_not_cut_a_new_file(project):
+    write(project, "train.jsonl", sums(range(30)))
+    write(project, "new.jsonl", sums(range(100, 111)))
+    project.succeed(
+        f"{TINY} data.path=train.jsonl {TEMPLATE} data.completion=a data.eval_size=8 trainer.limit_val_batches=1"
+    )
+    assert_reproduced(scored(project, "best")[0], project.cell())
+    (row,) = scored(project, "best data.eval_path=new.jsonl")
+    assert len(json.loads(Path(row["folder"], "held_out.json").read_text())["losses"]) == 11
 
 
 def test_other_forms_are_ranked_on_accuracy_and_never_on_loss(project):

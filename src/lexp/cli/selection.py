@@ -73,7 +73,7 @@ class NamedCells:
         found = {}
         for key, text in named.items():
             if text and (path := self._path(key, text, Path(spec.output_dir).expanduser())):
-                found[key] = short_path(CellFolder(path).weights if key == "model.id" else path)
+                found[key] = short_path(path)
         if not found:
             return request
         named |= found

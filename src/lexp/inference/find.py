@@ -6,24 +6,27 @@ from lexp.inputs import ModelFiles, read_settings
 from lexp.models.fetch import fetch_model
 from lexp.results.damage import has_damaged_result
 from lexp.results.folder import CellFolder
+from lexp.results.labels import short_path
 from lexp.results.record import Result
 from lexp.spec.schema import Spec
 from lexp.utils.errors import InputError
+from lexp.utils.printable import shell_command
 
 
 def finished_cell(path: Path) -> tuple[CellFolder, Result]:
-    cell = CellFolder(path.parent if path.name in ("weights", "result.json") else path)
+    cell = CellFolder.holding(path)
     if has_damaged_result(cell):
         raise InputError(f"{cell.result_file} is damaged. Put back the copy in its MLflow run, or repeat its sweep.")
     result = cell.result()
     if result is None:
-        raise InputError(f"{path} is not a finished cell: it has no result.json. Name a folder under multirun/.")
+        raise InputError(f"{path} is not a finished cell: it has no result.json. lexp ls lists the cells.")
     if result.source:
         raise InputError(f"{path} was imported from {result.source}, so it has no weights.")
     if result.status != "ok":
         raise InputError(f"{path} ended as {result.status}, so it has no trained weights.")
     if not cell.weights.is_dir():
-        raise InputError(f"{path} has no weights folder. Run it again with save_weights=true.")
+        again = shell_command([short_path(cell.config_file), "save_weights=true", "rerun=true"])
+        raise InputError(f"{path} has no weights folder. To train it again: lexp {again}")
     return cell, result
 
 

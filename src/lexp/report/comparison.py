@@ -28,6 +28,9 @@ _TRAINED_WITH = {"training_data": "training data", "tokenizer": "tokenizer", "bu
 class Comparison:
     """The ranking, verdicts and warnings of a set of cells. `unreadable` are those that had to be left out."""
 
+    is_of_training = True
+    """False for models that were only scored, to which advice on seeds and learning rates does not apply."""
+
     def __init__(
         self, runs: Iterable[Run], warnings: Iterable[str] = (), unreadable: Sequence[CellFolder] = ()
     ) -> None:

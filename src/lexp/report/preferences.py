@@ -8,7 +8,7 @@ from lexp.report.lr_tuning import abridged
 from lexp.results.ranking import PREFERENCE
 
 RANKING_LINE = (
-    "Rates are tuned{} by preference error: the chance of the rejected answer, given one of a held-out pair's two. "
+    "{}: the chance of the rejected answer, given one of a held-out pair's two. "
     "It goes by whole answers, so it favours shorter ones."
 )
 # Each token is then 22% less likely, and an answer of 20 tokens 150 times.

@@ -30,10 +30,12 @@ class TextTable(NamedTuple):
     rows: list[TableRow]
     legend: list[str]
     footnotes: list[str]
+    is_of_training: bool
 
     @property
     def number_headings(self) -> list[str]:
-        return [measure_of(metric).title for metric in self.metrics]
+        titles = [measure_of(metric).title for metric in self.metrics]
+        return titles if self.is_of_training else [title.removesuffix(" after") for title in titles]
 
 
 def shown_metrics(comparison: Comparison) -> list[str]:
@@ -76,7 +78,7 @@ def build_table(
     legend = _legend(comparison, metrics)
     if limit and any(entry.exceeds(limit) for entry in shown):
         legend.insert(0, f"{OVER} holds more memory than the limit of {show_bytes(limit)}.")
-    return TextTable(headings, metrics, rows, legend, footnotes)
+    return TextTable(headings, metrics, rows, legend, footnotes, comparison.is_of_training)
 
 
 def in_table(entry: Entry) -> dict[str, Estimate]:
@@ -173,7 +175,9 @@ def _legend(comparison: Comparison, metrics: list[str]) -> list[str]:
     if MEMORY in metrics and LIMITED in metrics:
         found.append("Peak memory counts live tensors. Memory held is all that a cell took, and decides if it fits.")
     if PREFERENCE.metric in metrics:
-        found.append(RANKING_LINE.format("" if comparison.quality == "accuracy" else ", and preference tasks ranked,"))
+        ranked = "" if comparison.quality == "accuracy" else ", and preference tasks ranked,"
+        tuned = f"Rates are tuned{ranked} by preference error"
+        found.append(RANKING_LINE.format(tuned if comparison.is_of_training else "Preference error"))
     if len({entry.loss_key for entry in entries if entry.ok and entry.criterion != PREFERENCE}) > 1:
         found.append("Each loss is that of its row's task, and says nothing beside another task's.")
     if comparison.untuned:
@@ -181,7 +185,7 @@ def _legend(comparison: Comparison, metrics: list[str]) -> list[str]:
     if comparison.gaps:
         what = title_of(comparison.quality)
         found.append(f"Verdicts test {what} against the best, paired on the same examples, at 95% over all rows.")
-        if not all(len(entry.runs) > 1 for entry in comparison.leaders):
+        if comparison.is_of_training and not all(len(entry.runs) > 1 for entry in comparison.leaders):
             found[-1] += " One seed cannot show the noise between seeds; seed=0,1,2 does."
     if (standing := comparison.by_macro_f1) and standing.tests.gaps:
         found.append(

@@ -14,6 +14,8 @@ from lexp.utils.secrets import redact, redact_settings
 class EvaluationComparison(Comparison):
     """Every row competes, whatever its learning rate, and has no costs."""
 
+    is_of_training = False
+
     def __init__(self, runs: Sequence[Run]) -> None:
         super().__init__(runs)
         for entry in self.entries:

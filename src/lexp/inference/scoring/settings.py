@@ -9,6 +9,7 @@ from lexp.data.source_settings import FORMS
 from lexp.inference.saved import SavedModel
 from lexp.spec.groups import DataSpec, HardwareSpec, MemorySpec, PrecisionSpec, StrategySpec, TaskSpec, VisionSpec
 from lexp.spec.schema import Spec
+from lexp.spec.trainer import TrainerSpec
 from lexp.utils.errors import InputError
 
 MODEL_KEYS = ("revision", "config", "trust_remote_code")
@@ -72,6 +73,8 @@ def settings_for(saved: SavedModel, models: Collection[SavedModel], asked: Asked
     if not saved.spec:
         spec = _for_other_model(spec, saved, like.form if like is not lead or not lead.spec else None)
     changes = _ONE_DEVICE | {"hardware": HardwareSpec(), "batch": 1, "model": saved.model}
+    if asked.has_new_data or "data" in asked.typed:  # Or `trainer.limit_val_batches` would cut it short.
+        changes["trainer"] = TrainerSpec()
     spec = _with_typed(spec.model_copy(update=changes), asked)
     spec = spec.model_copy(update={"data": _data(spec, like.form, asked)})
     if asked.has_new_data and spec.data.has_test and spec.scorer == "none" and "scorer" not in asked.typed:
