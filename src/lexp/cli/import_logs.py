@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from lexp.cli.output import remark
+from lexp.cli.output import deleted_experiments, remark
 from lexp.interop.formats import FORMATS
 from lexp.interop.importing import find_stored, identity, read_paths, store
 from lexp.report.comparison import Comparison
@@ -37,7 +37,9 @@ def main(arguments: list[str]) -> int:
             stored = find_stored(key, output_dir)
             folders[key] = stored or store(run, key, output_dir, options.name)
             new += stored is None
-    with closing(Forwarder()) as forwarder:
+    with closing(Forwarder(remark)) as forwarder:
+        if any(result.spec["name"] == options.name for each in folders.values() if (result := each.result())):
+            forwarder.start_anew(options.name)
         for folder in folders.values():
             deliver_backlog(folder.path, forwarder, check_all=True)
 
@@ -47,6 +49,8 @@ def main(arguments: list[str]) -> int:
     else:
         print_table(Comparison(runs), Console())
     remark(f"Imported into {options.output_dir}: {new} new, {len(folders) - new} already there.")
+    for line in deleted_experiments(forwarder):
+        remark(line)
     if forwarder.undelivered:
         remark(f"MLflow at {forwarder.uri} lacks some, which lexp sync delivers later. {forwarder.problem}")
     return 0

@@ -8,7 +8,9 @@ from pathlib import Path
 from lexp.results import atomic
 from lexp.results.labels import short_path
 from lexp.tracking.forwarder import Forwarder
-from lexp.tracking.store import is_server
+from lexp.tracking.store import is_databricks, is_server
+from lexp.tracking.tags import sweep_filter
+from lexp.tracking.ui import runs_page
 from lexp.utils.errors import InputError
 from lexp.utils.printable import printable
 from lexp.utils.secrets import redact
@@ -46,10 +48,33 @@ def invocation() -> str:
 
 
 def mlflow_advice(forwarder: Forwarder) -> str:
+    """Say where to see the sweep that has just run, or why MLflow lacks some of it."""
     if forwarder.undelivered:
         return (
-            f"MLflow lacks {len(forwarder.undelivered)} of the results ({forwarder.problem}). They are safe in "
-            f"their folders; the next sweep delivers them, or: {invocation()} sync"
+            f"MLflow lacks {len(forwarder.undelivered)} of the results ({str(forwarder.problem).rstrip('.')}). They "
+            f"are safe in their folders; the next sweep delivers them, or: {invocation()} sync"
         )
-    where = redact(forwarder.uri) if is_server(forwarder.uri) else f"{invocation()} ui"
-    return f"Compare them in MLflow: {where}"
+    return f"Compare them in MLflow: {_where_to_look(forwarder)}"
+
+
+def _where_to_look(forwarder: Forwarder) -> str:
+    uri = forwarder.uri
+    output_dir, sweep = next(iter(forwarder.sweep.items()), (None, None))
+    if not (is_server(uri) or is_databricks(uri)):
+        if output_dir is None or sweep is None:
+            return f"{invocation()} ui"
+        folder = short_path(output_dir)
+        return f"{invocation()} ui --sweep {sweep.id}" + f" --output-dir {shlex.quote(folder)}" * (folder != "multirun")
+    if sweep is None or not (found := list(filter(None, map(forwarder.experiment, sweep.names)))):
+        return redact(uri)
+    if is_databricks(uri):
+        return f"open {' or '.join(each.name for each in found)}, and search for {sweep_filter(sweep.id)}"
+    return " and ".join(redact(uri).rstrip("/") + runs_page(each, sweep.id) for each in found)
+
+
+def deleted_experiments(forwarder: Forwarder) -> list[str]:
+    return [
+        f"The experiment '{name}' is deleted, so its {count} result{'s are' if count > 1 else ' is'} left out. "
+        f"Restore it in MLflow, or run a sweep with that name to start it anew."
+        for name, count in forwarder.passed_over.items()
+    ]

@@ -4,7 +4,7 @@ import argparse
 from contextlib import closing
 from pathlib import Path
 
-from lexp.cli.output import say
+from lexp.cli.output import deleted_experiments, remark, say
 from lexp.results.damage import left_out
 from lexp.results.finding import scan_cells
 from lexp.sweep.backlog import deliver_backlog
@@ -19,9 +19,11 @@ def main(arguments: list[str]) -> int:
     for path in paths:
         if not path.is_dir():
             raise InputError(f"{path}: no such folder. Name the folder that holds the results.")
-    with closing(Forwarder()) as forwarder:
+    with closing(Forwarder(remark)) as forwarder:
         delivered = sum(deliver_backlog(path.absolute(), forwarder, check_all=True) for path in paths)
     say(f"MLflow at {forwarder.uri} has {delivered} of {delivered + len(forwarder.undelivered)} results.")
+    for line in deleted_experiments(forwarder):
+        say(line)
     if forwarder.undelivered:
         say(f"The rest stay in their folders. {forwarder.problem}")
     _, damaged = scan_cells(paths)

@@ -2,13 +2,16 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from lexp.results import atomic
 
 Line = dict[str, Any]
+
+_END_BYTES = 2**16
 
 
 def append(path: Path, *lines: Mapping[str, Any]) -> None:
@@ -21,6 +24,17 @@ def append(path: Path, *lines: Mapping[str, Any]) -> None:
 
 def read(path: Path) -> list[Line]:
     return Tail(path).new_lines()
+
+
+def last_step(path: Path) -> int:
+    """The step of the last whole line, or 0, from reading only the file's end."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _END_BYTES))
+            ending = file.readlines()
+    except FileNotFoundError:
+        return 0
+    return next((int(line["step"]) for line in map(_parse, reversed(ending)) if line), 0)
 
 
 def mean_loss(steps: Sequence[Line]) -> float:
@@ -50,18 +64,31 @@ class Tail:
         self._last = b""
 
     def new_lines(self) -> list[Line]:
+        return _parsed(self._read(None))
+
+    def chunks(self, size: int) -> Iterator[list[Line]]:
+        """Yield the new lines, at most `size` at a time."""
+        while whole := self._read(size):
+            if chunk := _parsed(whole):
+                yield chunk
+
+    def _read(self, limit: int | None) -> list[bytes]:
         try:
             with self._path.open("rb") as file:
                 file.seek(self._offset - len(self._last))
                 if file.read(len(self._last)) != self._last:
                     self._offset, self._last = file.seek(0), b""
-                whole = [line for line in file if line.endswith(b"\n")]
+                whole = [line for line in islice(file, limit) if line.endswith(b"\n")]
         except FileNotFoundError:
             return []
         if whole:
             self._offset += sum(map(len, whole))
             self._last = whole[-1]
-        return [parsed for line in whole if (parsed := _parse(line))]
+        return whole
+
+
+def _parsed(whole: list[bytes]) -> list[Line]:
+    return [parsed for line in whole if (parsed := _parse(line))]
 
 
 def _parse(line: bytes) -> Line | None:

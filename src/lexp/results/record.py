@@ -33,6 +33,18 @@ class Pause(BaseModel):
     memory_peak_bytes: int | None = None
 
 
+class DataUse(BaseModel):
+    """A data set that a cell trained or was scored on, in the terms of MLflow's inputs."""
+
+    name: str
+    context: str
+    """`training`, `validation`, `test` or `forgetting`."""
+    digest: str
+    """A hash of its files' content."""
+    source_type: str
+    source: dict[str, Any]
+
+
 class Result(BaseModel):
     """How a cell ended, and what it measured. What was not measured is None."""
 
@@ -64,6 +76,7 @@ class Result(BaseModel):
     """If the cell was only timed, the identity of the equivalent cell that trains in its place."""
     spec: dict[str, Any] = {}
     environment: dict[str, Any] = {}
+    datasets: list[DataUse] = []
     cell: str = ""
     """The cell's identity."""
     lineage: str = ""

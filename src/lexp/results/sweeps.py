@@ -31,6 +31,8 @@ class SweepRecord(BaseModel):
     """It stays when the command is repeated on the same inputs."""
     arguments: list[str] = []
     last_run_at: float
+    tagged_at: float = 0
+    """When its command last gave `tags`. Those of a later sweep win."""
     has_ended: bool = False
     """False while it runs, and after it was interrupted or ran out of budget."""
     cells: dict[str, Member] = {}

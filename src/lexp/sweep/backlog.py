@@ -14,15 +14,21 @@ from lexp.tracking.forwarder import Forwarder
 def deliver_backlog(path: Path, forwarder: Forwarder, *, check_all: bool = False) -> int:
     """Deliver the cells below `path`, and count those delivered. `check_all` includes any delivered before."""
     delivered = 0
-    for folder, record in ((cell, cell.record()) for cell in find_cells(path)) if check_all else readable_cells(path):
-        if record is None or not record.uid or (record.mlflow_run_id and not check_all) or is_queued(folder):
+    found = ((cell, cell.record()) for cell in find_cells(path)) if check_all else readable_cells(path)
+    cells = [
+        (folder, each.cell) for folder, each in found if each and each.uid and (check_all or not each.mlflow_run_id)
+    ]
+    for done, (folder, identity) in enumerate(cells):
+        if is_queued(folder):
             continue
         try:
-            with cell_lock(folder.path.parent, record.cell).acquire(blocking=False):
+            with cell_lock(folder.path.parent, identity).acquire(blocking=False):
                 if folder.result() is None and (draft := folder.record()):
                     redact_logs(folder, [])
                     folder.finish(draft, "interrupted", "The sweep was killed.")
-                delivered += forwarder.deliver(folder, record.spec["name"])
+                delivered += forwarder.catch_up(folder)
         except Timeout:  # Another sweep is running it, and will deliver it.
             continue
+        if done + 1 < len(cells):
+            forwarder.show_progress(f"Sending results to MLflow: {done + 1:,} of {len(cells):,}")
     return delivered

@@ -25,7 +25,7 @@ class Journal:
         self._recorded = 0
 
     def record(self, cells: Collection[Cell], has_ended: bool = False) -> None:
-        """Store the sweep's cells so far. Those that the same sweep had on an earlier run stay."""
+        """Store the sweep's cells so far. Those that it had on an earlier run stay, as do their tags."""
         if not cells or (len(cells) == self._recorded and not has_ended):
             return
         arguments = [redact_override(word) for word in self.arguments]
@@ -34,13 +34,18 @@ class Journal:
         for output_dir in {cell.output_dir for cell in cells}:
             members = {cell.identity: member(cell) for cell in cells if cell.output_dir == output_dir}
             with cell_lock(output_dir, f"sweep-{self.id}"):
-                earlier = read_sweep(output_dir, self.id)
+                earlier = read_sweep(output_dir, self.id) or SweepRecord(id=self.id, last_run_at=0)
+                has_tags = any(each.settings["tags"] for each in members.values())
+                for cell in members.keys() & earlier.cells.keys():
+                    settings = members[cell].settings
+                    settings["tags"] = earlier.cells[cell].settings.get("tags", {}) | settings["tags"]
                 self.records[output_dir] = record = SweepRecord(
                     id=self.id,
                     arguments=arguments,
                     last_run_at=time.time(),
+                    tagged_at=time.time() if has_tags else earlier.tagged_at,
                     has_ended=has_ended,
-                    cells=(earlier.cells if earlier else {}) | members,
+                    cells=earlier.cells | members,
                 )
                 write_sweep(output_dir, record)
         self._recorded = len(cells)

@@ -12,6 +12,7 @@ import yaml
 from filelock import Timeout
 
 from lexp.cell.cell import Cell
+from lexp.cell.datasets import datasets_of
 from lexp.cell.inputs import InputFinder
 from lexp.cell.prepare import Preparer
 from lexp.devices.machine import check_processes
@@ -65,7 +66,7 @@ class Sweep:
     """A set of cells. `plan` finds what mistakes it can before anything trains; `run` and `run_all` then train."""
 
     def __init__(self, workers: Workers, display: Display) -> None:
-        self.forwarder = Forwarder()
+        self.forwarder = Forwarder(display.say)
         self.workers, self.display = workers, display
         self.executor: Executor = LocalExecutor(workers, display)
         """It may be replaced before `plan` is called."""
@@ -121,7 +122,7 @@ class Sweep:
         for output_dir in {cell.output_dir for cell in self._cells.values()}:
             _make_output_dir(output_dir)
             deliver_backlog(output_dir, self.forwarder)
-        self.journal.record(self._cells.values())
+        self._record()
         for warning in disk_warnings(prepared):
             self.display.warn(warning)
         self.display.waiting("Predicting each cell's memory")
@@ -144,13 +145,17 @@ class Sweep:
         self._check_processes(request)  # A sweeper plugin's cells are not planned.
         cell = self._cell(request)
         _make_output_dir(cell.output_dir)
-        self.journal.record(self._cells.values())
+        self._record()
         self.run_all([request])
         return self._outcomes[cell.key].result
 
     def end(self) -> None:
         """Record that every cell has had its turn."""
-        self.journal.record(self._cells.values(), has_ended=not self.ran_out_of_time)
+        self._record(has_ended=not self.ran_out_of_time)
+
+    def _record(self, has_ended: bool = False) -> None:
+        self.journal.record(self._cells.values(), has_ended)
+        self.forwarder.follow(self.journal.records)
 
     def run_all(self, requests: Sequence[Request]) -> None:
         self._run([cell for cell in dict.fromkeys(map(self._cell, requests)) if cell.key not in self._outcomes])
@@ -331,7 +336,7 @@ class Sweep:
                 self._trim_paused()
             elif running.handle.has_started:
                 self.display.follow(cell, running.folder, self._target_shares.get(cell, 1))
-                self.forwarder.forward(running.folder, cell.spec.name)
+                self.forwarder.forward(running.folder, cell.spec.name, is_here=not self.executor.has_queue)
         self.display.refresh()
 
     def _conclude(self, cell: Cell) -> None:
@@ -374,13 +379,14 @@ class Sweep:
             self._recover(folder)
             earlier = None
         elif earlier is not None and earlier.status == "ok":
-            folder.set_aside()
+            self.forwarder.catch_up(CellFolder(folder.set_aside()))  # Its run still names this folder.
             earlier = None
         folder.path.mkdir(parents=True, exist_ok=True)
         folder.reserve_space()
         atomic.write_text(folder.config_file, yaml.safe_dump(cell.config(), sort_keys=False))
         draft = cell.draft(earlier)
         draft.sweep, draft.predicted_bytes = self.journal.id, forecast.parts
+        draft.datasets = datasets_of(cell.spec.data, cell.inputs)
         draft.measure({"memory_predicted_bytes": forecast.peak or None})
         in_this_sweep = {other.identity for other in self._cells.values()}
         if not cell.why_unsupported and (note := take_over_checkpoint(cell, folder, in_this_sweep, self._preparer)):

@@ -1,13 +1,13 @@
 """Copy a cell's folder into its MLflow run, idempotently."""
 
-import re
+import json
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag, ViewType
-from mlflow.exceptions import MlflowException
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
 
 from lexp.results import lines
 from lexp.results.folder import CellFolder
@@ -15,164 +15,218 @@ from lexp.results.labels import title_of
 from lexp.results.lines import Tail
 from lexp.results.metrics import STEP_PREFIX
 from lexp.results.ranking import criterion_of
-from lexp.results.record import Result
-from lexp.spec.keys import flat_settings, flatten
-from lexp.tracking.store import EXPERIMENT_TAGS
+from lexp.results.record import DataUse, Result
+from lexp.spec.keys import flat_settings
+from lexp.tracking.series import Point, ThinnedSeries, bucket_width
+from lexp.tracking.tags import (
+    DELIVERED_TAG,
+    LABELLED_TAG,
+    MAX_VALUE_LENGTH,
+    UID_TAG,
+    own_tags,
+    valid_name,
+    with_earlier_sweeps,
+)
 
-_UID_TAG = "lexp.uid"
-# Set last, to the result's end time, so that a delivery cut short is taken up again.
-_DELIVERED_TAG = "lexp.delivered"
 _IDS_PER_QUERY = 200
-_MAX_VALUE_LENGTH = 5000
+_LINES_AT_ONCE = 1000
 _PREDICTIONS = "predictions.json"
 _PAUSE_PREFIX = "search/"
 _RUN_STATUS = {"ok": "FINISHED", "interrupted": "KILLED", "timeout": "KILLED", "pruned": "KILLED"}
 
 
-def delivered_runs(client: MlflowClient, experiment: str, results: Sequence[Result]) -> set[tuple[str, str]]:
-    """Return (run id, delivered end time) of these results' runs, in bulk: single queries are far slower."""
-    if (found := client.get_experiment_by_name(experiment)) is None or found.lifecycle_stage != "active":
-        return set()
+class Delivered(NamedTuple):
+    """What a run's tags say that it has received."""
+
+    ended_at: str | None
+    labels: str | None
+    cell: str | None
+    is_active: bool
+
+    @classmethod
+    def to(cls, run: Run) -> "Delivered":
+        tags, is_active = run.data.tags, run.info.lifecycle_stage == "active"
+        return cls(tags.get(DELIVERED_TAG), tags.get(LABELLED_TAG), tags.get("cell"), is_active)
+
+    def has(self, result: Result) -> bool:
+        return self.ended_at == str(result.ended_at)
+
+    def needs(self, labels: Mapping[str, str], result: Result) -> bool:
+        """A deleted run takes no labels, and nor does another cell's, which a copy of its result would name."""
+        return self.is_active and self.cell == result.cell and self.labels != labels[LABELLED_TAG]
+
+
+def delivered_runs(client: MlflowClient, experiment_id: str, results: Sequence[Result]) -> dict[str, Delivered]:
+    """Look up these results' runs by their ids, in bulk: single queries are far slower."""
     ids = [repr(run_id) for result in results if (run_id := result.mlflow_run_id) and run_id.isalnum()]
     queries = (
         f"attributes.run_id IN ({', '.join(ids[n : n + _IDS_PER_QUERY])})" for n in range(0, len(ids), _IDS_PER_QUERY)
     )
-    runs = (run for query in queries for run in client.search_runs([found.experiment_id], query, ViewType.ALL))
-    return {(run.info.run_id, run.data.tags.get(_DELIVERED_TAG, "")) for run in runs}
+    runs = (run for query in queries for run in client.search_runs([experiment_id], query, ViewType.ALL))
+    return {run.info.run_id: Delivered.to(run) for run in runs}
 
 
 class Delivery:
-    def __init__(self, client: MlflowClient, folder: CellFolder, experiment: str) -> None:
+    def __init__(self, client: MlflowClient, folder: CellFolder, experiment_id: str) -> None:
         self.folder = folder
-        self._client, self._experiment = client, experiment
-        self._run_id: str | None = None
-        self._tails = {STEP_PREFIX: Tail(folder.steps_file), "": Tail(folder.series_file)}
-        self._last_step: dict[str, int] = {}
+        self.run_id: str | None = None
+        """None until the run is open."""
+        self._client, self._experiment_id = client, experiment_id
+        self._files = {STEP_PREFIX: folder.steps_file, "": folder.series_file}
+        self._tails = {prefix: Tail(file) for prefix, file in self._files.items()}
+        self._labels: Mapping[str, str] = {}
+        self._first_steps: dict[str, int] = {}
+        self._width = 1
+        self._sent_up_to: dict[str, int] = {}
+        self._series: dict[str, ThinnedSeries] = {}
 
-    def send_new_lines(self) -> None:
-        if self._run_id is None and (record := self.folder.record()):
-            self._open(record, self._find(record))
-        self._send_lines()
+    def open(self, record: Result, labels: Mapping[str, str]) -> None:
+        self._open(record, labels, self._find(record))
 
-    def complete(self, result: Result) -> str:
+    def complete(self, result: Result, labels: Mapping[str, str], on_progress: Callable[[int, int], None]) -> str:
         """Send everything that is left, and close the run. Returns its id."""
-        if self._run_id is None:
+        if self.run_id is None:
             run = self._find(result)
-            if run is not None and run.data.tags.get(_DELIVERED_TAG) == str(result.ended_at):
-                if result.mlflow_run_id is None:
-                    self.attach_report(run.info.run_id)
+            if run is not None and Delivered.to(run).has(result):
+                self._repair(run, result, labels)
                 return str(run.info.run_id)
-            self._open(result, run)
-        client, run_id = self._client, self._run_id
+            self._open(result, labels, run)
+        client, run_id = self._client, self.run_id
         assert run_id is not None
-        self._send_lines()
+        self.send_new_lines(on_progress)
+        self._send_points({name: series.end() for name, series in self._series.items()})
         ended = int((result.ended_at or time.time()) * 1000)
         # A metric cannot be taken back, so an attempt that may be retried leaves no summary.
         of_ranks = {f"rank/{n}/{name}": value for n, rank in enumerate(result.ranks) for name, value in rank.items()}
         predicted = {f"predicted/{part}_bytes": size for part, size in result.predicted_bytes.items()}
         summary = result.metrics | of_ranks | predicted if result.status == "ok" else {}
-        metrics = [Metric(_valid_name(name), value, ended, 0) for name, value in summary.items() if value is not None]
+        metrics = [Metric(valid_name(name), value, ended, 0) for name, value in summary.items() if value is not None]
         criterion = criterion_of(result)
-        at_pause = _valid_name(_PAUSE_PREFIX + criterion.metric)
-        new_pauses = [pause for pause in result.pauses if pause.step > self._last_step.get(at_pause, -1)]
+        at_pause = valid_name(_PAUSE_PREFIX + criterion.metric)
+        new_pauses = [pause for pause in result.pauses if pause.step > self._sent_up_to.get(at_pause, -1)]
         client.log_batch(
             run_id,
             metrics=metrics + [Metric(at_pause, criterion.at(pause), ended, pause.step) for pause in new_pauses],
-            tags=[RunTag(*tag) for tag in _tags(result, finished=True).items()],
+            tags=_as_tags(own_tags(result, finished=True)),
         )
-        delivered = result.model_copy(update={"mlflow_run_id": run_id})
-        client.log_text(run_id, delivered.model_dump_json(indent=2), self.folder.result_file.name)
-        for log in self.folder.logs():
-            client.log_artifact(run_id, str(log))
-        if self.folder.profile.is_dir():
-            client.log_artifacts(run_id, str(self.folder.profile), self.folder.profile.name)
-        if result.status == "ok":
-            self._send_predictions(run_id)
-        self.attach_report(run_id)
+        if labels != self._labels:
+            self.relabel(client.get_run(run_id), labels)
+        self._send_artifacts(run_id, result)
         client.set_terminated(run_id, _RUN_STATUS.get(result.status, "FAILED"), ended)
-        client.set_tag(run_id, _DELIVERED_TAG, str(result.ended_at))
+        client.set_tag(run_id, DELIVERED_TAG, str(result.ended_at))
         return run_id
+
+    def relabel(self, run: Run, labels: Mapping[str, str]) -> None:
+        self._client.log_batch(run.info.run_id, tags=_as_tags(self._merged(labels, run)))
+
+    def _merged(self, labels: Mapping[str, str], run: Run) -> Mapping[str, str]:
+        """A run stays in its sweeps, unless a rerun has taken its place."""
+        return labels if self.folder.is_set_aside else with_earlier_sweeps(labels, run.data.tags)
 
     def attach_report(self, run_id: str) -> None:
         if self.folder.report_file.exists():
             self._client.log_artifact(run_id, str(self.folder.report_file))
 
-    def _send_predictions(self, run_id: str) -> None:
+    def send_new_lines(self, on_progress: Callable[[int, int], None]) -> None:
+        """Send what the folder's series have gained, thinned. `on_progress` gets the step reached and the last."""
+        progress, trained = self.folder.progress(), lines.last_step(self.folder.steps_file)
+        for prefix, tail in self._tails.items():
+            latest = max(trained, lines.last_step(self._files[prefix]))
+            for chunk in tail.chunks(_LINES_AT_ONCE):
+                reached = chunk[-1]["step"]
+                first = self._first_steps.setdefault(prefix, chunk[0]["step"])
+                self._width = bucket_width(first, latest, progress.steps if progress else None)
+                self._send_points(self._thinned(chunk, prefix))
+                on_progress(reached, max(latest, reached))
+        # A held-out loss would otherwise wait for the next one.
+        self._send_points({name: each.close_before(trained, self._width) for name, each in self._series.items()})
+
+    def _thinned(self, chunk: list[lines.Line], prefix: str) -> dict[str, list[Point]]:
+        kept: dict[str, list[Point]] = {}
+        for line in chunk:
+            step = line.pop("step")
+            for key, value in line.items():
+                if (name := valid_name(prefix + key)) not in self._series:
+                    self._series[name] = ThinnedSeries(self._sent_up_to.get(name))
+                if value is not None and (points := self._series[name].add(step, value, self._width)):
+                    kept.setdefault(name, []).extend(points)
+        return kept
+
+    def _send_points(self, series: Mapping[str, list[Point]]) -> None:
+        now = int(time.time() * 1000)
+        metrics = [Metric(name, value, now, step) for name, points in series.items() for step, value in points]
+        if metrics and self.run_id:
+            self._client.log_batch(self.run_id, metrics=metrics)
+
+    def _repair(self, run: Run, result: Result, labels: Mapping[str, str]) -> None:
+        """Bring a delivered run up to date. Its artifacts are stored apart from it, and may have been lost."""
+        if not (delivered := Delivered.to(run)).is_active:
+            return
+        if delivered.needs(labels, result):
+            self.relabel(run, labels)
+        wanted = {path.name for path in (self.folder.result_file, *self._files_to_attach())}
+        wanted |= {_PREDICTIONS} if self._has_predictions(result) else set()
+        if wanted - {found.path for found in self._client.list_artifacts(run.info.run_id)}:
+            self._send_artifacts(run.info.run_id, result)
+        elif result.mlflow_run_id is None:  # As after a report that failed to upload.
+            self.attach_report(run.info.run_id)
+
+    def _files_to_attach(self) -> list[Path]:
+        folder = self.folder
+        files = [folder.config_file, *folder.logs(), folder.report_file]
+        return [file for file in files if file.exists()] + [folder.profile] * any(folder.profile.glob("*"))
+
+    def _has_predictions(self, result: Result) -> bool:
+        file = self.folder.predictions_file
+        return result.status == "ok" and file.exists() and file.stat().st_size > 0
+
+    def _send_artifacts(self, run_id: str, result: Result) -> None:
+        client, delivered = self._client, result.model_copy(update={"mlflow_run_id": run_id})
+        client.log_text(run_id, delivered.model_dump_json(indent=2), self.folder.result_file.name)
+        for path in self._files_to_attach():
+            if path.is_dir():
+                client.log_artifacts(run_id, str(path), path.name)
+            else:
+                client.log_artifact(run_id, str(path))
         # log_table appends to a table that is already there.
-        rows = lines.read(self.folder.predictions_file)
-        if rows and all(found.path != _PREDICTIONS for found in self._client.list_artifacts(run_id)):
-            self._client.log_table(run_id, {key: [row[key] for row in rows] for key in rows[0]}, _PREDICTIONS)
+        rows = lines.read(self.folder.predictions_file) if self._has_predictions(result) else []
+        if rows and all(found.path != _PREDICTIONS for found in client.list_artifacts(run_id)):
+            client.log_table(run_id, {key: [row[key] for row in rows] for key in rows[0]}, _PREDICTIONS)
 
-    def _experiment_id(self) -> str:
-        found = self._client.get_experiment_by_name(self._experiment)
-        if found is None:
-            try:
-                return str(self._client.create_experiment(self._experiment, tags=EXPERIMENT_TAGS))
-            except MlflowException:
-                if (found := self._client.get_experiment_by_name(self._experiment)) is None:
-                    raise
-        if found.lifecycle_stage != "active":
-            raise MlflowException(f"The experiment '{self._experiment}' is deleted. Restore it, or set name=.")
-        return str(found.experiment_id)
+    def _find(self, record: Result) -> Run | None:
+        query = f"tags.`{UID_TAG}` = '{record.uid}'"
+        return next(iter(self._client.search_runs([self._experiment_id], query, ViewType.ALL, 1)), None)
 
-    def _find(self, record: Result) -> Any:
-        query = f"tags.`{_UID_TAG}` = '{record.uid}'"
-        return next(iter(self._client.search_runs([self._experiment_id()], query, ViewType.ALL, 1)), None)
-
-    def _open(self, record: Result, run: Any) -> None:
+    def _open(self, record: Result, labels: Mapping[str, str], run: Run | None) -> None:
         client = self._client
         if run is None or run.info.lifecycle_stage != "active":
             started = int((record.started_at or time.time()) * 1000)
             if run is not None:
                 started += 1  # So that a search finds this run before the deleted one.
-            run = client.create_run(self._experiment_id(), started, {_UID_TAG: record.uid}, title_of(record)[:250])
+            run = client.create_run(self._experiment_id, started, {UID_TAG: record.uid}, title_of(record)[:250])
         run_id = run.info.run_id
         client.update_run(run_id, status="RUNNING")
-        # A resumed cell repeats the steps since its checkpoint, which MLflow already has.
-        for name in run.data.metrics:
-            self._last_step[name] = max(point.step for point in client.get_metric_history(run_id, name))
+        self._sent_up_to = {latest.key: latest.step for latest in run.data.to_proto().metrics}
         client.log_batch(
             run_id,
             params=[Param(k, v) for k, v in _params(record).items() if k not in run.data.params],
-            tags=[RunTag(*tag) for tag in _tags(record, finished=False).items()],
+            tags=_as_tags({**self._merged(labels, run), **own_tags(record, finished=False)}),
         )
+        if record.datasets and not (run.inputs and run.inputs.dataset_inputs):
+            client.log_inputs(run_id, list(map(_as_input, record.datasets)))
         if self.folder.config_file.exists():
             client.log_artifact(run_id, str(self.folder.config_file))
-        self._run_id = run_id
-
-    def _send_lines(self) -> None:
-        now, points = int(time.time() * 1000), []
-        for prefix, tail in self._tails.items():
-            for line in tail.new_lines():
-                step = line.pop("step")
-                for key, value in line.items():
-                    name = _valid_name(prefix + key)
-                    if value is not None and step > self._last_step.get(name, -1):
-                        self._last_step[name] = step
-                        points.append(Metric(name, value, now, step))
-        if points and self._run_id:
-            self._client.log_batch(self._run_id, metrics=points)
+        self.run_id, self._labels = run_id, labels
 
 
-def _valid_name(name: str) -> str:
-    """Replace the characters that MLflow forbids in a name, and anything that reads as a relative path."""
-    parts = [part.strip(".") or "_" for part in re.sub(r"[^\w/.\- :]", "_", name).split("/")]
-    return "/".join(parts)[:250]
+def _as_tags(tags: Mapping[str, str]) -> list[RunTag]:
+    return [RunTag(*tag) for tag in tags.items()]
+
+
+def _as_input(use: DataUse) -> DatasetInput:
+    dataset = Dataset(use.name[-500:], use.digest, use.source_type, json.dumps(use.source))
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", use.context)])
 
 
 def _params(record: Result) -> dict[str, str]:
-    return {_valid_name(key): str(value)[:_MAX_VALUE_LENGTH] for key, value in flat_settings(record.spec).items()}
-
-
-def _tags(record: Result, finished: bool) -> dict[str, str]:
-    remarks = [*([record.error] if record.error else []), *record.notes]
-    found = flatten(record.environment) | {
-        "cell": record.cell,
-        "status": record.status if finished else "running",
-        "error": record.error or "",
-        "stopped_at_step": record.stop.step if record.stop else "" if record.pauses else None,
-        "timed_for": record.timed_for,
-        # Indented, so that Markdown shows the text as it is.
-        "mlflow.note.content": "\n".join(f"    {line}" for remark in remarks for line in remark.splitlines()),
-    }
-    return {_valid_name(key): str(value)[:_MAX_VALUE_LENGTH] for key, value in found.items() if value is not None}
+    return {valid_name(key): str(value)[:MAX_VALUE_LENGTH] for key, value in flat_settings(record.spec).items()}
