@@ -79,7 +79,8 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     if options.live_here:
-        return run_live(options.steps, options.steps_per_poll)
+        run_live(options.steps, options.steps_per_poll)
+        return
     with tempfile.TemporaryDirectory(prefix="lexp-long-run-") as scratch:
         trained, late, live = (Path(scratch) / name for name in ("trained", "late", "live"))
         trained.mkdir()
