@@ -103,3 +103,51 @@ def test_what_would_not_answer_as_it_was_trained_is_refused(project, settings, r
     ran = project.lexp(f"register {project.cell().path} mine")
     assert (ran.status, reason in ran.err) == (2, True), ran.err
     assert project.mlflow().search_registered_models() == []
+
+
+def save_base(folder):
+    """A tiny model that samples by default, and whose tokenizer puts BOS before a text and EOS after it."""
+    from tokenizers.processors import TemplateProcessing
+    from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, set_seed
+
+    from lexp.models.tokenizer import byte_tokenizer
+
+    set_seed(0)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    ids = [("<s>", tokenizer.bos_token_id), ("<|eos|>", tokenizer.eos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single="<s> $A <|eos|>", special_tokens=ids)
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<end>\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **sizes))
+    model.generation_config = GenerationConfig(do_sample=True, temperature=9.0, repetition_penalty=5.0)
+    for part in (model, tokenizer):
+        part.save_pretrained(folder)
+
+
+@pytest.mark.exhaustive
+def test_one_bos_a_new_stop_token_and_no_sampling_whatever_the_base_says(project):
+    from mlflow import pyfunc
+
+    save_base(project.path / "base")
+    learns = LEARNS.replace("model=tiny", "model.id=base") + " method=full lr=1e-2"
+    write_rows(project, [{"word": word, "french": french} for word, french in WORDS.items()])
+    project.succeed(f"{learns} {TEMPLATE} label=text")
+    assert "Warning" not in project.succeed("register best text").err
+    cell = project.cell("label=text")
+    served = pyfunc.load_model("models:/text/1")
+    assert served.predict(words_asked(cell)) == recorded(cell)
+    assert set(recorded(cell)) & set(WORDS.values())
+
+    write_rows(project, [{"instruction": word, "output": french} for word, french in WORDS.items()])
+    project.succeed(f"{learns} 'model.new_tokens=[\"<end>\"]' label=chat")
+    assert "Warning" not in project.succeed("register best chat").err
+    cell, served = project.cell("label=chat"), pyfunc.load_model("models:/chat/1")
+    for prompt, answer in zip(recorded(cell, "prompt"), recorded(cell), strict=True):
+        (word,) = [word for word in WORDS if f" {word}<end>" in prompt]
+        (reply,) = served.predict({"messages": [{"role": "user", "content": word}]})
+        assert reply["choices"][0]["message"]["content"] == answer
+    assert set(recorded(cell)) & set(WORDS.values())

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from urllib.parse import parse_qs
 
 import pytest
 
@@ -45,6 +46,9 @@ def test_training_goes_on_without_the_server_and_is_delivered_later(project, mon
 
     with serving(port):
         project.succeed("sync")
+        advice = project.succeed("model=tiny steps=3 seed=0").out.splitlines()[-1]
+        search = parse_qs(advice.partition(f"{uri}/#/experiments/1/runs?")[2])["searchFilter"][0]
+        assert [run.data.params["seed"] for run in project.mlflow(uri).search_runs(["1"], search)] == ["0"]
         assert [run.info.status for run in project.runs(uri=uri)] == ["FINISHED"] * 2
         for cell in project.cells():
             history = project.mlflow(uri).get_metric_history(cell.result["mlflow_run_id"], "step/loss")

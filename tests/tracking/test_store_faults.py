@@ -72,7 +72,8 @@ def test_a_deleted_experiment_stays_deleted_until_a_sweep_asks_for_its_name(proj
     assert "deleted" not in again.out + again.err
 
 
-@pytest.mark.parametrize("command", ["sync", "ui"])
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("command", ["ui", "sync"])
 def test_a_damaged_store_gives_one_line(project, command):
     project.succeed(SHORT)
     (project.path / "mlflow.db").write_bytes(b"no database" * 1000)

@@ -6,7 +6,6 @@ import shutil
 import zipfile
 from pathlib import Path
 from unittest.mock import patch
-from urllib.parse import unquote
 
 from sqlalchemy import Engine, event
 
@@ -48,7 +47,9 @@ def test_a_sweep_has_the_cells_that_it_skipped_and_sync_restores_it_all(project,
 
     with patch("os.execv"):
         links = project.lexp(f"ui --sweep {second[:5]}").out
-    assert f"searchFilter=tags.sweeps LIKE '%{second}%'" in unquote(links)
+    view = re.search(r"viewStateShareKey=(.*)", links)[1]
+    state = project.mlflow().get_experiment_by_name("lexp").tags[f"mlflow.sharedViewState.{view}"]
+    assert json.loads(state)["searchFilter"] == f"tags.sweeps LIKE '%{second}%'"
     assert first not in links
 
     uri = f"sqlite:///{shutil.copy(empty_store, project.path / 'other.db')}"

@@ -10,7 +10,7 @@ from lexp.results.labels import short_path
 from lexp.tracking.forwarder import Forwarder
 from lexp.tracking.store import is_databricks, is_server
 from lexp.tracking.tags import sweep_filter
-from lexp.tracking.ui import runs_page
+from lexp.tracking.ui import search_page
 from lexp.utils.errors import InputError
 from lexp.utils.printable import printable
 from lexp.utils.secrets import redact
@@ -69,7 +69,7 @@ def _where_to_look(forwarder: Forwarder) -> str:
         return redact(uri)
     if is_databricks(uri):
         return f"open {' or '.join(each.name for each in found)}, and search for {sweep_filter(sweep.id)}"
-    return " and ".join(redact(uri).rstrip("/") + runs_page(each, sweep.id) for each in found)
+    return " and ".join(redact(uri).rstrip("/") + search_page(each, sweep.id) for each in found)
 
 
 def deleted_experiments(forwarder: Forwarder) -> list[str]:

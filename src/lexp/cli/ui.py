@@ -10,7 +10,7 @@ from lexp.results.sweeps import SweepRecord, read_sweeps
 from lexp.sweep.catalog import find_sweep, list_sweeps
 from lexp.tracking.store import DATABASE, connect, explaining, is_databricks, is_server, tracking_uri
 from lexp.tracking.tags import sweep_filter
-from lexp.tracking.ui import runs_page, ui_command, with_runs
+from lexp.tracking.ui import runs_page, saved_sweep_page, ui_command, with_runs
 from lexp.utils.errors import InputError
 from lexp.utils.printable import shell_command
 
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
         client = connect(uri)
         links = [] if options.sweep else [f"  {each.name}: {address}{runs_page(each)}" for each in with_runs(client)]
         for sweep in sweeps:
-            pages = [f"    {address}{runs_page(each, sweep.id)}" for each in with_runs(client, sweep.id)]
+            pages = [f"    {address}{saved_sweep_page(client, each, sweep.id)}" for each in with_runs(client, sweep.id)]
             links += [f"  {_title(sweep)}", *pages] if pages else []
     if options.sweep and not links:
         raise InputError(f"MLflow has no run of sweep {sweeps[0].id}. lexp sync delivers any that it lacks.")

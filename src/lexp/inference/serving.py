@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from huggingface_hub import ModelCard
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, GenerationConfig, pipeline
 
 from lexp.data.chat.template import prefix_tokens
@@ -28,8 +29,7 @@ def servable(saved: SavedModel, form: PromptForm, fp32: bool, warn: Callable[[st
     _decode_greedily(model, tokenizer, saved.result.environment.get("max_new_tokens") or _USUAL_NEW_TOKENS)
     form = form.for_tokenizer(tokenizer)
     trained, _ = form.tokens(TextEncoder(tokenizer), text := form.text(dict.fromkeys(form.columns, _STAND_IN)))
-    if getattr(tokenizer, "add_eos_token", False):
-        tokenizer.add_eos_token = False
+    _add_nothing_after_prompts(tokenizer)
 
     template, adds_special = None, False
     if form.kind == "chat":
@@ -85,6 +85,15 @@ def _decode_greedily(model: Any, tokenizer: Any, max_new_tokens: int) -> None:
     added = tokenizer.added_tokens_decoder
     # A pipeline leaves a stop token in its answer unless it is special, which one of `model.new_tokens` is not.
     tokenizer.add_tokens([added[n].content for n in stops if n in added and not added[n].special], special_tokens=True)
+
+
+def _add_nothing_after_prompts(tokenizer: Any) -> None:
+    """Some tokenizers end every text with EOS, which training does not put after a prompt."""
+    start = prefix_tokens(tokenizer)
+    if tokenizer.is_fast and tokenizer("a").input_ids != start + tokenizer("a", add_special_tokens=False).input_ids:
+        names = tokenizer.convert_ids_to_tokens(start)
+        only_start = TemplateProcessing([*names, "$A"], special_tokens=list(zip(names, start, strict=True)))
+        tokenizer.backend_tokenizer.post_processor = only_start
 
 
 def _with_defaults(chat_template: str, form: PromptForm) -> str:
