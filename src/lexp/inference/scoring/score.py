@@ -48,6 +48,7 @@ from lexp.utils.digest import digest
 
 Progress = Callable[[str, int, int], None]
 """It is told what is being scored, how many there are, and how many are done."""
+_OF_THE_REFERENCE = ("eval_loss", "reward_accuracy", "reward_margin", "drift", "chosen_loss_reference")
 
 
 class Scorer:
@@ -57,7 +58,7 @@ class Scorer:
         """`trained` is the result of the cell that the settings come from."""
         self._saved, self._data, spec = saved, data, data.spec
         self.device, self._placement = on_this_machine(spec.hardware, spec.precision)
-        self._tokenizer = cache(partial(load_tokenizer, spec.model, data.inputs.model))
+        self._tokenizer = cache(partial(load_tokenizer, spec.model, saved.tokenizer_files))
         self._task = task_for(spec)
         is_new = data.read_as is not None
         self._corpus = corpus = (
@@ -108,6 +109,8 @@ class Scorer:
             _rank_by_first_set(scores, result)
         result.measure({"eval_loss": held_out.mean} | held_out.metrics | _metrics(scores))
         result.measure(held_out.by_source("eval_loss", corpus.held_out_sizes) if corpus.held_out_sizes else {})
+        if spec.task.has_preferences and not self._saved.cell:
+            result.measure(dict.fromkeys(_OF_THE_REFERENCE))
         return held_out, scores, predictions
 
     def _new_corpus(self) -> Corpus:
@@ -136,7 +139,7 @@ class Scorer:
                 leaked = part.rows_among(trained_on)
                 yield from part.describe_rows(leaked, "also in the training data, which flatters the scores")
         if self._data.read_as is None and result and result.environment.get("held_out") != corpus.held_out.fingerprint:
-            yield "These held-out examples are not those that the cell was scored on. Its data or settings have changed."
+            yield "These held-out examples are not those that the cell was scored on. Its data or settings differ."
         if evaluator:
             yield from evaluator.warnings() + evaluator.position_warnings(outline)
         if evaluator and isinstance(own := evaluator.own, OpenQuestions):
@@ -162,7 +165,7 @@ class Scorer:
         """The log-probabilities of the model that the cell started from, which is loaded only if it must be."""
         cell, trained, spec = self._saved.cell, self._saved.spec, self._data.spec
         if not (cell and trained and self._saved.result):
-            result.note("This model is its own reference, so its drift, rewards and own loss say nothing.")
+            result.note("It is no cell, and has no reference but itself, which puts an unpaired answer's error at 50%.")
             return Reference()
         is_as_trained = (spec.precision, spec.quantization) == (trained.precision, trained.quantization)
         table = read_table(cell.reference_file) if is_as_trained else {}
@@ -194,7 +197,7 @@ class Scorer:
         """What two models must share to be ranked. For a loss that is the tokens, and for accuracy only the text."""
         spec, corpus, digests = self._data.spec, self._corpus, self._data.digests
         job = Job(kind="baseline", spec=spec, inputs=self._data.inputs, folder=Path())
-        found = conditions(job, corpus, self._evaluator) | {"ranked_by": held_out.ranked_by}
+        found: dict[str, Any] = conditions(job, corpus, self._evaluator) | {"ranked_by": held_out.ranked_by}
         found = {key: value for key, value in found.items() if key not in ("training_data", "tokenizer", "unrelated")}
 
         def asked(name: str, split: Split, files: object) -> str:
