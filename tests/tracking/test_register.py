@@ -151,3 +151,8 @@ def test_one_bos_a_new_stop_token_and_no_sampling_whatever_the_base_says(project
         (reply,) = served.predict({"messages": [{"role": "user", "content": word}]})
         assert reply["choices"][0]["message"]["content"] == answer
     assert set(recorded(cell)) & set(WORDS.values())
+    sampling = pyfunc.load_model("models:/chat/1", model_config={"do_sample": True})
+    (reply,) = sampling.predict(
+        {"messages": [{"role": "user", "content": word}], "temperature": 50.0, "max_tokens": 30}
+    )
+    assert reply["choices"][0]["message"]["content"] != answer
