@@ -17,7 +17,7 @@ LISTED = f"-m {SMALL} method=full optimizer=sgd clip=1,1e-6 lr=0.01,0.5 seed=0,1
 
 
 def modified(project):
-    return {file: file.stat().st_mtime_ns for file in project.path.glob("multirun/*/*.json*")}
+    return {file: file.stat().st_mtime_ns for file in project.path.glob("multirun/[!.]*/*.json*")}
 
 
 def test_auto_brackets_the_lr_of_one_run_and_a_repeat_trains_nothing(project):

@@ -32,6 +32,8 @@ def is_calibrated(config: Any) -> bool:
 
 def skipping_decomposition(model: Any, config: Any) -> AbstractContextManager[Any]:
     """Skip decomposing a base that has yet to be calibrated, or that gets its weights from one that was decomposed."""
+    if model.device.type == "meta" and init_of(config) == "mica":
+        return torch.device("meta")  # PEFT then skips the SVD, and still freezes B.
     skips = is_calibrated(config) or (model.device.type == "meta" and init_of(config).startswith(CHANGE_THE_BASE))
     return patch.object(config, "init_lora_weights", True) if skips else nullcontext()
 

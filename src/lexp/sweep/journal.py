@@ -8,9 +8,9 @@ from lexp.cell.cell import Cell
 from lexp.results.folder import cell_lock
 from lexp.results.sweeps import Member, SweepRecord, read_sweep, write_sweep
 from lexp.utils.digest import digest
-from lexp.utils.secrets import redact_override
+from lexp.utils.secrets import redact_override, redact_settings
 
-_DESCRIBING = ("name", "label", "tags", "search")
+_DESCRIBING = {"name", "label", "tags", "search"}
 
 
 class Journal:
@@ -25,7 +25,7 @@ class Journal:
         self._recorded = 0
 
     def record(self, cells: Collection[Cell], has_ended: bool = False) -> None:
-        """Store the sweep's cells so far. Those that it had on an earlier run stay, as do their tags."""
+        """Store the sweep's cells so far. Their earlier tags stay, as do an earlier run's cells until it ends."""
         if not cells or (len(cells) == self._recorded and not has_ended):
             return
         arguments = [redact_override(word) for word in self.arguments]
@@ -39,18 +39,20 @@ class Journal:
                 for cell in members.keys() & earlier.cells.keys():
                     settings = members[cell].settings
                     settings["tags"] = earlier.cells[cell].settings.get("tags", {}) | settings["tags"]
+                # A search that was broken off may have tried cells that a whole one does not.
+                kept = earlier.cells if self.draws_cells or not has_ended else {}
                 self.records[output_dir] = record = SweepRecord(
                     id=self.id,
                     arguments=arguments,
                     last_run_at=time.time(),
                     tagged_at=time.time() if has_tags else earlier.tagged_at,
                     has_ended=has_ended,
-                    cells=earlier.cells | members,
+                    cells=kept | members,
                 )
                 write_sweep(output_dir, record)
         self._recorded = len(cells)
 
 
 def member(cell: Cell) -> Member:
-    spec = cell.recorded_spec()
-    return Member(overrides=cell.overrides, settings={key: spec[key] for key in _DESCRIBING})
+    settings = redact_settings(cell.spec.model_dump(mode="json", include=_DESCRIBING))
+    return Member(overrides=cell.overrides, settings=settings)
