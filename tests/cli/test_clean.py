@@ -2,12 +2,15 @@
 
 import json
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
 import lexp
-from lexp.results.folder import cell_lock
+from lexp.results.folder import CellFolder, cell_lock
 from lexp.results.record import Progress
+from lexp.results.sweeps import Member, SweepRecord, write_sweep
 from lexp.sweep.cleaning import KINDS
 from support.results import write_cell, write_tried
 
@@ -30,6 +33,14 @@ def with_weights(folder):
     return fill(folder.weights / "model.safetensors")
 
 
+def as_one_sweep(*folders, name="lexp"):
+    """Give the folders the names and the record that a sweep would. Returns them."""
+    folders = [CellFolder(f.path.rename(f.path.with_name(f"cell-{int(f.record().cell):012x}"))) for f in folders]
+    cells = {f.path.name[-12:]: Member(overrides=f.record().overrides, settings={"name": name}) for f in folders}
+    write_sweep(folders[0].path.parent, SweepRecord(id=name, last_run_at=0, has_ended=True, cells=cells))
+    return folders
+
+
 def files(root):
     return {file for file in root.rglob("*") if file.is_file() and ".locks" not in file.parts}
 
@@ -37,6 +48,7 @@ def files(root):
 def test_each_kind_deletes_its_own_files_and_nothing_else(project, own_cache):
     winner, tied = write_cell(project.path, scatter=0), write_cell(project.path, batch=2, scatter=0)
     loser = write_cell(project.path, "ia3", loss=2)
+    winner, tied, loser = as_one_sweep(winner, tied, loser)
     pruned = write_tried(project.path, "full", 1e-3, stopped_at=12)
     interrupted = write_cell(project.path, "dora", status="interrupted")
     for folder in (winner, tied):
@@ -65,8 +77,7 @@ def test_each_kind_deletes_its_own_files_and_nothing_else(project, own_cache):
 
 
 def test_weights_stay_if_a_cell_starts_from_them_or_nothing_is_ranked(project):
-    write_cell(project.path)
-    base = write_cell(project.path, "full", loss=2)
+    _, base = as_one_sweep(write_cell(project.path), write_cell(project.path, "full", loss=2))
     later = write_cell(project.path, name="later")
     result = later.result()
     later.write_result(
@@ -75,10 +86,25 @@ def test_weights_stay_if_a_cell_starts_from_them_or_nothing_is_ranked(project):
         )
     )
     unranked = [write_cell(project.path, name="apart", loss=n, environment={"held_out": n}) for n in (1, 2)]
-    kept = [with_weights(folder) for folder in (base, *unranked)]
+    unrecorded = [write_cell(project.path, name="old", loss=n, clip=n) for n in (1, 2)]
+    kept = [with_weights(folder) for folder in (base, *as_one_sweep(*unranked, name="apart"), *unrecorded)]
     for selection in ("", "--name lexp", str(base.path)):
         project.succeed(f"{EVERYTHING} {selection}")
         assert all(file.exists() for file in kept)
+
+
+def test_a_winner_keeps_its_weights_when_it_is_copied_or_its_rerun_fails(project):
+    winner, _ = as_one_sweep(write_cell(project.path), write_cell(project.path, "ia3", loss=2))
+    original = with_weights(winner)
+    copy = shutil.copytree(winner.path, winner.path.with_name(f"keep_{winner.path.name}"))
+    earlier = shutil.copytree(winner.path, Path(f"{winner.path}.earlier-1")) / "weights"
+    result = winner.result()
+    winner.write_result(result.model_copy(update={"status": "failed"}))
+    project.succeed(EVERYTHING)
+    assert (earlier / original.name).exists()
+    winner.write_result(result)
+    project.succeed(EVERYTHING)
+    assert [path.exists() for path in (original, copy / "weights", earlier)] == [True, True, False]
 
 
 def test_a_running_cell_and_a_linked_folder_are_left_alone(project):

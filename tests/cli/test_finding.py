@@ -12,6 +12,7 @@ import lexp
 from lexp.results.folder import cell_lock
 from lexp.results.record import Progress
 from lexp.sweep.lookup import find_cell
+from lexp.sweep.search import driver
 from support.results import write_cell, write_race
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -75,6 +76,7 @@ def test_a_run_that_starts_from_best_means_the_same_when_repeated(project):
     assert f"best is multirun/{start.path.name}" in project.succeed(command).err
     continued = project.cell(f"model.adapter='multirun/{start.path.name}'")
     assert continued.metrics["eval_loss_before"] == pytest.approx(start.metrics["eval_loss"], abs=1e-6)
+    project.succeed("best/config.yaml")
     project.succeed(f"{command} timeout=1h")
     assert len(project.cells()) == 3
     assert shown(project, "best")["folder"] == str(continued.path)
@@ -86,7 +88,24 @@ def test_a_whole_model_and_a_checkpoint_go_by_short_names(project):
     project.succeed("steps=1 data.eval_size=4 model.id=base/best")
     project.succeed(f"{TINY} steps=5 method=full lr=1e-2 continue_from={start.result['cell'][:8]}")
     assert project.cell("steps=1").metrics["eval_loss_before"] == pytest.approx(start.metrics["eval_loss"], abs=1e-6)
+    assert project.cell("steps=1").result["spec"]["model"]["name"] == start.path.name
     assert project.cell("steps=5").result["spec"]["continue_from"] == f"multirun/{start.path.name}"
+
+
+def test_searches_that_begin_alike_are_different_sweeps(project, monkeypatch):
+    monkeypatch.setattr(driver, "_ONLY_TIMED", driver._ONLY_TIMED | {"trial": 0.1})
+    for rates in ("1e-3", "1e-2"):
+        project.succeed(f"-m {TINY} search=race batch=2,4 lr={rates}")
+    assert len({(sweep["id"], sweep["best_folder"]) for sweep in listed(project)}) == 2
+
+
+def test_a_cell_under_two_names_a_dev_run_and_an_inherited_label(project):
+    project.succeed(f"-m {TINY} name=a,b label=mine")
+    assert shown(project, "a/best") == shown(project, "b/best")
+    project.succeed(f"{TINY} name=a trainer.fast_dev_run=true")
+    assert list(lexp.load_results(name="a").label) == ["mine"]
+    project.succeed("-m b/best/config.yaml lr=1e-3,1e-2 name=c")
+    assert list(lexp.load_results(name="c").label) == ["lr=1e-3", "lr=1e-2"]
 
 
 def test_long_commands_leave_short_names_that_keep_what_varies(project):
@@ -160,6 +179,8 @@ def test_unfinished_cells_are_told_apart(project):
         ("show lexq/best", "There is no sweep 'lexq'. Did you mean 'lexp'?"),
         ("show multirun", "is not a cell"),
         ("show best --output-dir elsewhere", "no such folder"),
+        ("show ~nobody-here", "is not a cell"),
+        ("model=tiny data.path=~nobody-here/rows.csv", "nobody-here"),
         ("ls nothing", "There is no sweep 'nothing'"),
         ("report --name other", "No results have the name 'other'. These have lexp."),
         ("export --format csv --source peft", "No results have the source 'peft'"),

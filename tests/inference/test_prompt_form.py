@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from lexp.data.chat.messages import make_turn
-from lexp.data.prompt_form import form_of_files, training_form
+from lexp.data.prompt_form import PromptForm, form_of_files, saved_form, training_form
 from lexp.data.resolve import resolve_files
 from lexp.data.tokenise import TextEncoder, load_tokens
 from lexp.inputs import ModelFiles
@@ -79,3 +79,12 @@ def test_a_mixture_takes_its_heaviest_source_with_prompts(tmp_path, weights, kin
         (tmp_path / f"{name}.jsonl").write_text(json.dumps(row))
     spec = asked(f"model=tiny data.path=[{','.join(f'{tmp_path}/{n}.jsonl' for n in rows)}] data.weights={weights}")
     assert training_form(spec, resolve_files(spec)).kind == kind
+
+
+def test_a_saved_form_hides_secrets_with_a_warning_and_keeps_a_tools_schema(tmp_path):
+    tools = [{"name": "list", "parameters": {"properties": {"page_token": {"type": "string"}}}}]
+    (plain := PromptForm(kind="chat", system="Be brief.", tools=tools)).save(tmp_path)
+    assert (saved_form(tmp_path), plain.warnings) == (plain, [])
+    PromptForm(kind="chat", system="Call https://me:hunter22@example.org/api").save(tmp_path)
+    assert "hunter22" not in (tmp_path / "prompt.json").read_text()
+    assert "answers may differ" in saved_form(tmp_path).warnings[0]

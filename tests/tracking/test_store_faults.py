@@ -37,9 +37,12 @@ def test_a_moved_or_copied_project_keeps_its_artifacts_with_it(project, workers,
     assert artifacts(new.runs()[-1]).items() >= before.items()
 
 
-def test_artifacts_that_another_folder_keeps_are_left_there(project):
+@pytest.mark.parametrize("is_mounted", [True, False])
+def test_artifacts_that_another_folder_keeps_are_left_there(project, is_mounted):
     client = project.mlflow()
-    (elsewhere := project.path / "elsewhere" / "mlruns" / "1").mkdir(parents=True)
+    elsewhere = project.path / "elsewhere" / "mlruns" / "1"
+    if is_mounted:
+        elsewhere.mkdir(parents=True)
     theirs = client.create_experiment("theirs", str(elsewhere))
     project.succeed(SHORT)
     assert (theirs, client.get_experiment(theirs).artifact_location) == ("1", str(elsewhere))

@@ -23,6 +23,7 @@ from lexp.runtime.job import Job, JobKind, ReferenceTable
 from lexp.spec.keys import SWEEP_WIDE
 from lexp.spec.schema import Request
 from lexp.utils.digest import digest
+from lexp.utils.locations import user_path
 from lexp.utils.secrets import redact_override, redact_settings
 
 HANDED_OVER = "Steps 1 to"
@@ -51,7 +52,7 @@ class Cell:
         check_continuation(self.spec, inputs)
         self.identity = identity(self.spec, inputs, self.device)
         self.why_unsupported = why_unsupported(self.spec, inputs.model, device, only_planned)
-        self.output_dir = Path(self.spec.output_dir).expanduser().absolute()
+        self.output_dir = user_path(self.spec.output_dir).absolute()
         self.overrides = [
             redact_override(override)
             for override in request.overrides

@@ -1,6 +1,5 @@
 """Find the checkpoint that `continue_from` names, and check that it suits the new settings."""
 
-from pathlib import Path
 from typing import Any
 
 from lexp.inputs import Continued, Inputs
@@ -13,6 +12,7 @@ from lexp.spec.lora_init import DEPEND_ON_THE_SEED, chosen_init
 from lexp.spec.schema import Spec
 from lexp.utils.digest import file_digest
 from lexp.utils.errors import InputError
+from lexp.utils.locations import user_path
 
 _MODEL_KEYS = ("model.pretrained", "model.adapter", "model.new_tokens")
 # The checkpoint fixes these: they shape the weights, live in the optimizer's state, or give its losses their meaning.
@@ -69,4 +69,4 @@ def _optimizer_form(settings: dict[str, Any]) -> str:
 
 
 def _folder(where: str) -> CellFolder:
-    return CellFolder(Path(where).expanduser().absolute())
+    return CellFolder(user_path(where).absolute())

@@ -10,7 +10,7 @@ from lexp.results.labels import short_path
 from lexp.results.record import DataUse
 from lexp.spec.groups import DataSpec
 from lexp.utils.digest import digest
-from lexp.utils.locations import cache_dir
+from lexp.utils.locations import cache_dir, user_path
 from lexp.utils.secrets import redact_settings
 
 _SPLITS = {
@@ -54,6 +54,6 @@ def _use(context: str, where: Mapping[str, Any], files: list[DataFile]) -> DataU
         source = {"path": path, "config_name": where.get("config")} | {k: where.get(k) for k in ("split", "revision")}
     else:
         if any(file.path.is_relative_to(cache_dir()) for file in files):  # Unpacked from an archive.
-            location = Path(path).expanduser().absolute()
+            location = user_path(path).absolute()
         name, kind, source = short_path(location), "local", {"uri": str(location)}
     return DataUse(name=name, context=context, digest=content, source_type=kind, source=source)

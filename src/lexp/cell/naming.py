@@ -48,7 +48,8 @@ def existing_folder(output_dir: Path, identity: str) -> Path | None:
     if not ((name := _folders.get(output_dir, {}).get(identity)) and (output_dir / name).is_dir()):
         _folders[output_dir] = {}
         with suppress(OSError):
-            _folders[output_dir] = {each.rpartition("-")[2]: each for each in os.listdir(output_dir)}  # noqa: PTH208
+            names = sorted(os.listdir(output_dir), key=len, reverse=True)  # noqa: PTH208  Of copies, the shortest wins.
+            _folders[output_dir] = {each.rpartition("-")[2]: each for each in names}
         name = _folders[output_dir].get(identity)
     return output_dir / name if name else None
 

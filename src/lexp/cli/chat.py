@@ -47,6 +47,8 @@ def main(arguments: list[str]) -> int:
             raise InputError(f"{name} was trained on token ids, and has no tokenizer to read text with.")
         tokenizer = load_tokenizer(saved.model, saved.tokenizer_files)
         form = _form(saved, options, has_chat_template=bool(tokenizer.chat_template))
+        for warning in form.warnings:
+            remark(f"Warning: {warning}")
         asked = [_values(text, form) for text in texts or ()]
         _, placement = on_this_machine(HardwareSpec(), saved.spec.precision if saved.spec else PrecisionSpec())
         loaded = load_saved(saved, placement, saved.spec.quantization if saved.spec else "none")

@@ -12,6 +12,7 @@ from lexp.cli.conf_folders import SUFFIXES, ConfFolders
 from lexp.cli.main import COMPLETION_FLAGS, SUBCOMMANDS
 from lexp.spec import keys
 from lexp.utils.errors import InputError
+from lexp.utils.locations import user_path
 
 _GROUPS = (*keys.GROUPS, "experiment")
 _TAKE_SETTINGS = ("plan", "tune", "preview", "eval")
@@ -84,6 +85,6 @@ def _choices(kind: Any) -> Iterator[str]:
 def _paths(start: str) -> list[str]:
     name = start.rpartition("/")[2]
     folder = start.removesuffix(name)
-    found = Path(os.path.expanduser(folder)).glob("*")  # noqa: PTH111  Path's own raises on an unknown user.
+    found = user_path(folder).glob("*")
     shown = (path for path in found if path.name.startswith(name) and (name or not path.name.startswith(".")))
     return [folder + path.name + "/" * path.is_dir() for path in shown]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lexp.utils.digest import digest
 from lexp.utils.errors import InputError, suggestion
-from lexp.utils.locations import builtin_conf
+from lexp.utils.locations import builtin_conf, user_path
 
 SUFFIXES = (".yaml", ".yml")
 
@@ -64,7 +64,7 @@ class ConfFolders:
                 return with_suffix
         if not self.is_path(name):
             return self.file("experiment", name)
-        if not (path := Path(name).expanduser()).is_file():
+        if not (path := user_path(name)).is_file():
             raise InputError(f"{path}: no such file. Name a file of settings, such as a cell's config.yaml.")
         return path
 

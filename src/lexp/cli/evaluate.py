@@ -24,6 +24,7 @@ from lexp.inference.scoring.files import find_scored_data
 from lexp.inference.scoring.settings import Asked, check_keys, settings_for
 from lexp.results.labels import short_path
 from lexp.utils.errors import InputError
+from lexp.utils.locations import user_path
 from lexp.utils.secrets import redact_settings
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from lexp.inference.scoring.score import Progress
     from lexp.report.comparison import Comparison
 
-_SETTING = re.compile(r"\+*[\w.]+=")
+_SETTING = re.compile(r"\+*[\w.]+=|~[\w.]+(=|$)")
 _HARNESS_OPTIONS = ("include_path", "num_fewshot", "limit", "apply_chat_template")
 _PLAIN_LINE_EVERY_SEC = 30
 
@@ -40,7 +41,7 @@ def main(arguments: list[str]) -> int:
     options = _parser().parse_intermixed_args(arguments)
     overrides = [word for word in options.words if _SETTING.match(word) and not os.path.exists(word)]  # noqa: PTH110
     asked, tasks = _asked(overrides, options.config_dir), _tasks(options)
-    output_dir = Path(asked.spec.output_dir if "output_dir" in asked.typed else options.output_dir).expanduser()
+    output_dir = user_path(asked.spec.output_dir if "output_dir" in asked.typed else options.output_dir)
     models = _models([word for word in options.words if word not in overrides], output_dir, asked)
     scores_data = asked.has_new_data or "data" in asked.typed or not tasks
     if scores_data and not (asked.has_new_data or "data" in asked.typed or any(saved.cell for saved in models)):
@@ -97,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _asked(overrides: Sequence[str], config_dir: Path | None) -> Asked:
-    typed = [word.lstrip("+").partition("=")[0] for word in overrides]
+    typed = [word.lstrip("+~").partition("=")[0] for word in overrides]
     with composing(overrides, config_dir) as composer:
         check_keys(typed)
         requests = composer.requests(composer.jobs())

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
@@ -31,6 +30,7 @@ from lexp.sweep.executors.slurm import SlurmExecutor
 from lexp.sweep.runner import BudgetSpentError, Sweep
 from lexp.sweep.search.driver import RaceDriver, check_search, is_search
 from lexp.utils.errors import InputError
+from lexp.utils.locations import user_path
 
 _SLURM = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"
 # Where Hydra's plugins for Optuna, Ax and Nevergrad keep the number of cells that they will draw.
@@ -101,7 +101,7 @@ def choose_executor(composer: Composer, sweep: Sweep) -> bool:
 
 def _join_torchrun(torchrun: Torchrun, composer: Composer, sweep: Sweep) -> bool:
     config, typed = composer.primary_config(), {axis.key: option_name(axis.values[0]) for axis in composer.axes}
-    if not torchrun.join(sweep.workers, Path(typed.get("output_dir", config.output_dir)).expanduser().absolute()):
+    if not torchrun.join(sweep.workers, user_path(typed.get("output_dir", config.output_dir)).absolute()):
         return False
     swept = {*typed, *(config.get("sweep") or {}), *(key for cell in config.get("cells") or [] for key in cell)}
     swept |= {*(config.hydra.sweeper.get("params") or ())}

@@ -13,6 +13,7 @@ from lexp.utils.errors import InputError
 from lexp.utils.secrets import HIDDEN
 
 _ONLY_DESCRIBE = ("label", "name", "tags")
+_UNDER_ONE_LABEL = ("experiment", "seed", "lr_scale")
 # In a template three stars are the user's own text, except where a credential would stand.
 _OWN_TEXT = (".template", ".new_tokens")
 _REDACTED = re.compile(rf"(://|=|bearer ){re.escape(HIDDEN)}", re.IGNORECASE)
@@ -61,6 +62,10 @@ class Recorded:
         """Put back into the composed settings what the file leaves out, or ask for it."""
         if self.lr_factors and (tree["lr"], tree["lr_scale"]) == (self.settings["lr"], 1):
             tree["lr"], tree["lr_scale"] = self.lr_factors
+        # A label covers a cell's seeds and `lr_scale`, and would hide any other change.
+        changes = [key for key in typed if not keys.is_housekeeping(key) and key not in _UNDER_ONE_LABEL]
+        if changes and "label" not in typed and tree["label"] == self.settings.get("label"):
+            tree["label"] = None
         found = dict.fromkeys(key for top in tree if top not in _ONLY_DESCRIBE for key in _hidden(tree[top], top))
         if hidden := [key for key in found if not any(f"{key}.".startswith(f"{given}.") for given in typed)]:
             raise InputError(

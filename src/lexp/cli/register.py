@@ -30,6 +30,8 @@ def main(arguments: list[str]) -> int:
     cell, result = finished_cell(cell_path(options.cell, options.output_dir).absolute())
     spec = keys.validate(result.spec)
     form, saved = _prompt_form(cell, spec), find_saved(str(cell.path), {})
+    for warning in form.warnings:
+        remark(f"Warning: {warning}")
     run_id = _delivered_run(cell)
     from lexp.tracking.registry import Registry
 

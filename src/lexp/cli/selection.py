@@ -14,6 +14,7 @@ from lexp.spec.schema import Request
 from lexp.sweep.catalog import select
 from lexp.sweep.lookup import find_cell, is_hub_id
 from lexp.utils.errors import InputError
+from lexp.utils.locations import user_path
 
 if TYPE_CHECKING:
     from lexp.report.entries import Run
@@ -72,12 +73,14 @@ class NamedCells:
         named = {"continue_from": spec.continue_from, "model.adapter": model.adapter, "model.id": model.id}
         found = {}
         for key, text in named.items():
-            if text and (path := self._path(key, text, Path(spec.output_dir).expanduser())):
+            if text and (path := self._path(key, text, user_path(spec.output_dir))):
                 found[key] = short_path(path)
         if not found:
             return request
         named |= found
-        model = model.model_copy(update={"adapter": named["model.adapter"], "id": named["model.id"]})
+        is_named_by_id = "model.id" in found and model.name == Path(str(model.id)).name
+        name = Path(found["model.id"]).name if is_named_by_id else model.name
+        model = model.model_copy(update={"adapter": named["model.adapter"], "id": named["model.id"], "name": name})
         overrides = [
             f"{key}={to_text(found[key])}" if (key := override.partition("=")[0]) in found else override
             for override in request.overrides

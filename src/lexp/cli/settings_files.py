@@ -14,6 +14,7 @@ from lexp.spec import keys
 from lexp.sweep.catalog import LATEST, find_sweep, list_sweeps
 from lexp.sweep.lookup import Found, find_cell, is_same_command
 from lexp.utils.errors import InputError
+from lexp.utils.locations import user_path
 
 _KEY = re.compile(r"[+~]*([\w.-]+|hydra/[\w/]+)=")
 
@@ -39,13 +40,13 @@ class SettingsFiles:
 
     def pinned(self, words: Sequence[str]) -> list[str]:
         """The words of a command line, with the path of each file that it named by its cell."""
-        moved = {name: path for name, path in self._found.items() if not Path(name).expanduser().exists()}
+        moved = {name: path for name, path in self._found.items() if not user_path(name).exists()}
         moved |= {f"experiment={name}": f"experiment={experiment_text([path])}" for name, path in moved.items()}
         return [moved.get(word, word) for word in words]
 
     def _pin(self, name: str) -> str:
         if self._folders.is_path(name) and name not in self._found:
-            path = Path(name).expanduser()
+            path = user_path(name)
             if not path.exists() and path == CellFolder(path.parent).config_file:
                 path = CellFolder(self._find_cell(str(path.parent))).config_file
             self._found[name] = self._folders.as_path(short_path(path))
@@ -55,7 +56,7 @@ class SettingsFiles:
         """Look in the command's `output_dir`, and then in the usual one, since a cell may be repeated elsewhere."""
         usual = Path(keys.fields()["output_dir"].default)
         typed = parse_arguments([word for word in self._settings if _key(word) == "output_dir"], self._folders)
-        output_dir = Path(option_name(typed[0].values[0])).expanduser() if typed else usual
+        output_dir = user_path(option_name(typed[0].values[0])) if typed else usual
         try:
             found = self._look_up(text, output_dir)
         except InputError:
@@ -70,10 +71,10 @@ class SettingsFiles:
         """Repeated, a command starts from the same cell as before, though its own sweep is now the latest."""
         name, _, last = text.rpartition("/")
         if last == "best" and output_dir.is_dir() and (sweeps := list_sweeps([output_dir])):
-            first, *rest = find_sweep(sweeps, name or LATEST).record.arguments or [""]
-            if _key(first) == "experiment" and is_same_command(rest, self._settings):
+            for first, *rest in filter(None, find_sweep(sweeps, name or LATEST).record.commands):
                 file = Path(first.partition("=")[2].strip("'"))
-                if file == (start := CellFolder(file.parent)).config_file and file.is_file() and start.record():
+                is_same = _key(first) == "experiment" and is_same_command(rest, self._settings)
+                if is_same and file == (start := CellFolder(file.parent)).config_file and start.record():
                     return Found(start.path, f"{text} is {short_path(start.path)}, as when this sweep last ran.")
         return find_cell(text, output_dir)
 
@@ -84,7 +85,7 @@ def _key(word: str) -> str:
 
 def _as_file(word: str) -> str | None:
     """The file that an argument names, if it is no setting. A cell's folder has an = in its name."""
-    path = Path(word).expanduser() if word.startswith("~/") else Path(word)
+    path = user_path(word) if word.startswith("~/") else Path(word)
     is_setting = bool(_KEY.match(word))
     if is_setting and "/" not in word:
         return None

@@ -20,6 +20,7 @@ from lexp.data.formats.read import (
 )
 from lexp.data.hf_datasets import stale_shards
 from lexp.utils.errors import InputError, suggestion
+from lexp.utils.locations import user_path
 
 _MAX_LISTED = 10
 _METADATA_FILE = re.compile(
@@ -50,7 +51,7 @@ class FileSet:
     def __init__(self, key: str, where: str, report: FileReport) -> None:
         self._setting, self._report = f"{key}={where}", report
         self._names: dict[Path, str] = {}
-        path = Path(where).expanduser()
+        path = user_path(where)
         self._is_one_file = path.is_file() and not is_archive(path)
         if path.is_file():
             self.files = self._unpack([path], path.parent)

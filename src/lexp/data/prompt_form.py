@@ -24,7 +24,7 @@ from lexp.inputs import PROMPT_FILE, DataFile, DataFiles
 from lexp.results import atomic
 from lexp.spec.schema import Spec
 from lexp.utils.errors import InputError
-from lexp.utils.secrets import redact_settings
+from lexp.utils.secrets import HIDDEN, redact_settings
 
 _SAMPLED_ROWS = 200
 
@@ -46,6 +46,7 @@ class PromptForm(BaseModel):
     """Whether such a space stays in the prompt, for those who tokenise it by itself."""
     reasons: bool = False
     """Whether most answers have reasoning. A chat template may open the answer differently for it."""
+    is_redacted: bool = False
 
     @property
     def columns(self) -> list[str]:
@@ -80,8 +81,17 @@ class PromptForm(BaseModel):
         return self.model_copy(update={"keeps_space": tokenizer.decode(prompt).endswith(" ")})
 
     def save(self, folder: Path) -> None:
-        settings = redact_settings(self.model_dump(mode="json", exclude_defaults=True))
+        """The file is made to be shared, so secrets are hidden. A tool's parameter named `token` is none."""
+        own = self.model_dump(mode="json", exclude_defaults=True)
+        settings = redact_settings(own, by_name=False)
+        settings |= {"is_redacted": True} if settings != own else {}
         atomic.write_text(folder / PROMPT_FILE, json.dumps(settings, indent=2) + "\n")
+
+    @property
+    def warnings(self) -> list[str]:
+        is_hidden = self.is_redacted and HIDDEN in self.model_dump_json()
+        hidden = f"{PROMPT_FILE} has {HIDDEN} where the training prompts had what looks like a secret"
+        return [f"{hidden}, so answers may differ. Put it back there to ask as in training."] * is_hidden
 
 
 def saved_form(folder: Path) -> PromptForm | None:

@@ -22,6 +22,7 @@ from lexp.spec.groups import DataSpec
 from lexp.spec.schema import Spec
 from lexp.utils.digest import digest, files_digest
 from lexp.utils.errors import InputError
+from lexp.utils.locations import user_path
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _CHECKED_ROWS, _MAX_CHECKED_BYTES = 2000, 64 * 2**20
@@ -121,7 +122,7 @@ def unscored_test_files(data: DataSpec) -> list[Path]:
 
 
 def _is_training_path(path: str, data: DataSpec) -> bool:
-    return Path(path).expanduser().resolve() in [Path(each).expanduser().resolve() for each in data.paths]
+    return user_path(path).resolve() in [user_path(each).resolve() for each in data.paths]
 
 
 def _synthetic(data: DataSpec) -> DataFiles:

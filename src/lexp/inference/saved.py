@@ -20,6 +20,7 @@ from lexp.spec.groups import ModelSpec
 from lexp.spec.schema import Spec
 from lexp.utils.digest import digest, file_digest
 from lexp.utils.errors import InputError
+from lexp.utils.locations import user_path
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +80,7 @@ def form_of_cell(cell: CellFolder, spec: Spec) -> PromptForm | None:
 
 def find_saved(name: str, changes: Mapping[str, Any]) -> SavedModel:
     """`changes` are `model.*` settings for a model that is no cell."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     owner = CellFolder(path.parent if path.name in ("weights", "result.json") else path)
     if any(each.exists() for each in (owner.result_file, owner.progress_file)):
         return _of_cell(name, *finished_cell(path))

@@ -10,6 +10,7 @@ from lexp.results.folder import CellFolder
 from lexp.spec.groups import ModelSpec, VisionSpec
 from lexp.utils.digest import digest
 from lexp.utils.errors import InputError
+from lexp.utils.locations import user_path
 
 _CONFIG_AND_TOKENIZER = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _RARE_VOCABULARIES = ["bpe.codes", "*.spm", "prophetnet.tokenizer"]
@@ -76,7 +77,7 @@ def _content_hash(pins: Pins) -> str:
 def _find(model: ModelSpec) -> ModelFiles:
     if model.id is None:
         return ModelFiles()
-    folder = Path(model.id).expanduser()
+    folder = user_path(model.id)
     if folder.exists():
         return _local(model, folder.resolve())
     if model.id.startswith((".", "/", "~")) or model.id.count("/") > 1:
@@ -109,7 +110,7 @@ def _local(model: ModelSpec, folder: Path) -> ModelFiles:
 
 def fetch_adapter(where: str, with_tokenizer: bool = False) -> Adapter:
     """Find an adapter in a cell, in a folder or on the hub, from which its tokenizer and settings may come too."""
-    folder = Path(where).expanduser()
+    folder = user_path(where)
     if not folder.exists():
         if where.startswith((".", "/", "~")) or where.count("/") != 1 or folder.parent.exists():
             raise InputError(f"model.adapter={where}: no such folder.")

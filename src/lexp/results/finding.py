@@ -34,18 +34,24 @@ def readable_cells(path: Path) -> Iterator[tuple[CellFolder, Result]]:
 
 
 def scan_cells(paths: Iterable[Path]) -> tuple[dict[CellFolder, Result], list[CellFolder]]:
-    """Return the finished cells with their results, and the cells whose result is damaged.
-
-    Trials count only if there is nothing else, except those that a search timed in place of training.
-    """
+    """Return the finished cells with their results, and the cells whose result is damaged."""
     finished, damaged = {}, []
     for folder in current_cells(paths):
         if (result := folder.result()) and result.spec:
             finished[folder] = result
         elif has_damaged_result(folder):
             damaged.append(folder)
-    no_trials = {cell: result for cell, result in finished.items() if result.timed_for or not result.spec.get("trial")}
-    return no_trials or finished, damaged
+    return without_trials(finished), damaged
+
+
+def is_trial(result: Result) -> bool:
+    """Whether it is a trial, other than one that a search timed in place of training."""
+    return bool(result.spec.get("trial")) and not result.timed_for
+
+
+def without_trials(finished: dict[CellFolder, Result]) -> dict[CellFolder, Result]:
+    """Trials count only if there is nothing else."""
+    return {cell: result for cell, result in finished.items() if not is_trial(result)} or finished
 
 
 def current_cells(paths: Iterable[Path]) -> list[CellFolder]:

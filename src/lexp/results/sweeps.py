@@ -19,6 +19,16 @@ class Member(BaseModel):
     settings: dict[str, Any]
     """The settings that describe a cell and do not change its result, such as `name` and `label`."""
 
+    other_names: list[str] = []
+    """If the sweep asked for it under several names."""
+
+    @property
+    def names(self) -> list[str]:
+        return [self.settings["name"], *self.other_names]
+
+    def named(self, name: str) -> "Member":
+        return Member(overrides=self.overrides, settings=self.settings | {"name": name})
+
     def describe(self, result: Result) -> Result:
         return result.model_copy(update={"overrides": self.overrides, "spec": result.spec | self.settings})
 
@@ -30,6 +40,8 @@ class SweepRecord(BaseModel):
     id: str
     """It stays when the command is repeated on the same inputs."""
     arguments: list[str] = []
+    earlier_arguments: list[list[str]] = []
+    """Those of other commands that asked for the same cells."""
     last_run_at: float
     tagged_at: float = 0
     """When its command last gave `tags`. Those of a later sweep win."""
@@ -39,8 +51,13 @@ class SweepRecord(BaseModel):
     """By identity."""
 
     @property
+    def commands(self) -> list[list[str]]:
+        """The arguments of each command that has run it, the latest first."""
+        return [self.arguments, *self.earlier_arguments]
+
+    @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(member.settings["name"] for member in self.cells.values()))
+        return list(dict.fromkeys(name for member in self.cells.values() for name in member.names))
 
 
 def sweep_file(output_dir: Path, sweep: str) -> Path:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from filelock import Timeout
 
 from lexp.results.damage import has_damaged_result
-from lexp.results.finding import current_cells, scan_cells
+from lexp.results.finding import current_cells, is_trial, scan_cells, without_trials
 from lexp.results.folder import CellFolder, cell_lock
 from lexp.results.record import Result
 from lexp.results.sweeps import Member, SweepRecord, read_sweeps
@@ -30,6 +30,8 @@ class StoredSweep:
     """By identity. A cell that has not started, or was deleted, has none."""
     source: str | None = None
     """The format that its cells were imported from."""
+    is_recorded: bool = True
+    """False if its cells share only their name, and so may be those of several commands."""
 
     @cached_property
     def results(self) -> dict[CellFolder, Result]:
@@ -39,7 +41,7 @@ class StoredSweep:
 
     def named(self, name: str) -> "StoredSweep":
         """The part of the sweep that has this `name`."""
-        cells = {cell: member for cell, member in self.record.cells.items() if member.settings["name"] == name}
+        cells = {cell: member.named(name) for cell, member in self.record.cells.items() if name in member.names}
         folders = {cell: folder for cell, folder in self.folders.items() if cell in cells}
         return replace(self, record=self.record.model_copy(update={"cells": cells}), folders=folders)
 
@@ -47,8 +49,9 @@ class StoredSweep:
 def list_sweeps(paths: Sequence[Path]) -> list[StoredSweep]:
     """The sweeps that have a cell at or below `paths`, with the one that ran last at the end."""
     by_parent: dict[Path, dict[str, CellFolder]] = {}
-    for folder in current_cells(paths):
-        by_parent.setdefault(folder.path.parent, {})[_identity(folder)] = folder
+    for folder in sorted(current_cells(paths), key=lambda folder: len(folder.path.name)):
+        folders, cell = by_parent.setdefault(folder.path.parent, {}), _identity(folder)
+        folders[folder.path.name if cell in folders else cell] = folder  # A copy under a longer name is in no sweep.
     sweeps = []
     for output_dir, folders in by_parent.items():
         records = read_sweeps(output_dir)
@@ -67,7 +70,7 @@ def _identity(folder: CellFolder) -> str:
 def _by_name(folders: dict[str, CellFolder]) -> Iterable[StoredSweep]:
     groups: dict[tuple[str, str | None], dict[str, Result]] = {}
     for cell, folder in folders.items():
-        if (record := folder.record()) and record.spec and (record.timed_for or not record.spec.get("trial")):
+        if (record := folder.record()) and record.spec and not is_trial(record):
             groups.setdefault((record.spec["name"], record.source), {})[cell] = record
     for (name, source), results in groups.items():
         in_order = sorted(results, key=lambda cell: results[cell].started_at or 0)
@@ -77,7 +80,7 @@ def _by_name(folders: dict[str, CellFolder]) -> Iterable[StoredSweep]:
             has_ended=True,
             cells={cell: Member(overrides=results[cell].overrides, settings={"name": name}) for cell in in_order},
         )
-        yield StoredSweep(sweep, {cell: folders[cell] for cell in in_order}, source)
+        yield StoredSweep(sweep, {cell: folders[cell] for cell in in_order}, source, is_recorded=False)
 
 
 def find_sweep(sweeps: Sequence[StoredSweep], wanted: str) -> StoredSweep:
@@ -109,6 +112,7 @@ def select(
     sweeps = select_sweeps(paths, name, sweep, source)
     finished = {folder: result for each in sweeps for folder, result in each.results.items()}
     others = dict.fromkeys(folder for each in sweeps for folder in each.folders.values() if folder not in finished)
+    finished = without_trials(finished) if sweep is None else finished
     return Selection(finished, list(filter(has_damaged_result, others)), None if sweep is None else sweeps[0])
 
 

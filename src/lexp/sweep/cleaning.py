@@ -23,7 +23,7 @@ KINDS = {
     "checkpoints": "of cells that were pruned or replaced by a rerun",
     "unfinished": "checkpoints of cells that the same command would resume",
     "kept": "checkpoints that keep_checkpoints left for continue_from",
-    "weights": "of cells that lost their sweep, unless another cell starts from them",
+    "weights": "of cells that lost their sweep or were trained again, unless another cell starts from them",
     "reports": "pages that lexp report writes again",
     "cache": "tokenised data and the like, for all your projects; it is rebuilt when needed",
 }
@@ -42,13 +42,15 @@ class Spare(NamedTuple):
 def find_spare(cells: Sequence[CellFolder], projects: Sequence[Path], is_whole: bool) -> list[Spare]:
     """What `cells` can spare, given the sweeps in `projects`. `is_whole` adds what belongs to no single cell."""
     records = {folder: record for project in projects for folder, record in readable_cells(project)}
-    winners = {folder for sweep in list_sweeps(projects) for folder in _keeps_weights(sweep)}
+    sweeps = list_sweeps(projects)
+    losers = {folder for sweep in sweeps for folder in sweep.folders.values()} | set(filter(_is_replaced, records))
+    losers -= {folder for sweep in sweeps for folder in _keeps_weights(sweep)}
     starts = {part for record in records.values() for part in _starting_points(record)}
     found = []
     for cell in cells:
         if (record := records.get(cell)) and not record.source and not is_running(cell, record):
             is_start = cell.path.name.partition(".earlier-")[0] in starts
-            kinds = _of_cell(cell, record, is_start, cell in winners)
+            kinds = _of_cell(cell, record, is_start, cell in losers)
             found += [Spare(kind, path, cell, record) for kind, path in kinds]
     if is_whole:
         pages = (page for parent in {cell.path.parent for cell in cells} for page in parent.glob("reports/*.html"))
@@ -58,7 +60,7 @@ def find_spare(cells: Sequence[CellFolder], projects: Sequence[Path], is_whole: 
     return [spare for spare in found if spare.path.exists() and not spare.path.is_symlink()]
 
 
-def _of_cell(cell: CellFolder, record: Result, is_start: bool, has_won: bool) -> Iterator[tuple[str, Path]]:
+def _of_cell(cell: CellFolder, record: Result, is_start: bool, has_lost: bool) -> Iterator[tuple[str, Path]]:
     yield "reports", cell.report_file
     if record.status != "ok":
         is_over = cell.is_set_aside or (record.status in ("pruned", "diverged") and not record.undecided)
@@ -66,13 +68,19 @@ def _of_cell(cell: CellFolder, record: Result, is_start: bool, has_won: bool) ->
             yield "checkpoints" if is_over else "unfinished", path
     elif not is_start:
         yield "kept", cell.final_checkpoint
-        if not has_won:
+        if has_lost:
             yield from (("weights", path) for path in (cell.weights, cell.random_base))
+
+
+def _is_replaced(cell: CellFolder) -> bool:
+    """Whether a rerun of this cell has ended well, and saved its own weights."""
+    later = CellFolder(cell.path.with_name(cell.path.name.partition(".earlier-")[0]))
+    return cell.is_set_aside and later.weights.is_dir() and bool((result := later.result()) and result.status == "ok")
 
 
 def _keeps_weights(sweep: StoredSweep) -> Iterable[CellFolder]:
     """The sweep's top row, those not shown to be worse, and the recommended one. With no answer yet, every cell."""
-    comparison = comparison_of(sweep) if sweep.record.has_ended else None
+    comparison = comparison_of(sweep) if sweep.is_recorded and sweep.record.has_ended else None
     if comparison is None or not comparison.ranking or len(sweep.results) < len(sweep.folders):
         return sweep.folders.values()
     recommended = recommend(comparison, own_limit(comparison))

@@ -24,15 +24,24 @@ class Journal:
         """By output folder."""
         self._recorded = 0
 
+    def id_of(self, cells: Collection[Cell]) -> str:
+        """The id of the sweep that asks for these cells."""
+        asked = {(cell.identity, cell.spec.name, cell.spec.search, cell.request.lr_auto) for cell in cells}
+        return digest([sorted(asked), self.draws_cells and self._redacted_arguments()])[:8]
+
+    def _redacted_arguments(self) -> list[str]:
+        return [redact_override(word) for word in self.arguments]
+
     def record(self, cells: Collection[Cell], has_ended: bool = False) -> None:
         """Store the sweep's cells so far. Their earlier tags stay, as do an earlier run's cells until it ends."""
         if not cells or (len(cells) == self._recorded and not has_ended):
             return
-        arguments = [redact_override(word) for word in self.arguments]
-        asked = sorted((cell.identity, cell.spec.name, cell.spec.search, cell.request.lr_auto) for cell in cells)
-        self.id = self.id or digest([asked, self.draws_cells and arguments])[:8]
+        self.id, arguments = self.id or self.id_of(cells), self._redacted_arguments()
         for output_dir in {cell.output_dir for cell in cells}:
-            members = {cell.identity: member(cell) for cell in cells if cell.output_dir == output_dir}
+            members: dict[str, Member] = {}
+            for own in (cell for cell in cells if cell.output_dir == output_dir):
+                if own.spec.name not in (first := members.setdefault(own.identity, member(own))).names:
+                    first.other_names.append(own.spec.name)
             with cell_lock(output_dir, f"sweep-{self.id}"):
                 earlier = read_sweep(output_dir, self.id) or SweepRecord(id=self.id, last_run_at=0)
                 has_tags = any(each.settings["tags"] for each in members.values())
@@ -44,6 +53,7 @@ class Journal:
                 self.records[output_dir] = record = SweepRecord(
                     id=self.id,
                     arguments=arguments,
+                    earlier_arguments=[each for each in earlier.commands if each and each != arguments],
                     last_run_at=time.time(),
                     tagged_at=time.time() if has_tags else earlier.tagged_at,
                     has_ended=has_ended,

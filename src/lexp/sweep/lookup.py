@@ -11,6 +11,7 @@ from lexp.results.labels import short_path
 from lexp.spec.keys import is_housekeeping
 from lexp.sweep.catalog import LATEST, StoredSweep, find_sweep, list_sweeps
 from lexp.utils.errors import InputError
+from lexp.utils.locations import user_path
 from lexp.utils.secrets import redact_override
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def find_cell(text: str, output_dir: Path, command: Sequence[str] | None = None)
     `command` is that of a sweep which starts from the cell. `best` passes over that sweep itself, so that it means
     the same when the command is repeated.
     """
-    path, best = Path(text).expanduser(), _BEST.fullmatch(text)
+    path, best = user_path(text), _BEST.fullmatch(text)
     if path.exists() or not (best or _ID.fullmatch(text)):
         return Found(path)
     if not output_dir.is_dir():
@@ -97,7 +98,7 @@ def is_same_command(first: Sequence[str], second: Sequence[str]) -> bool:
 
 
 def _ran(sweep: StoredSweep, command: Sequence[str] | None) -> bool:
-    return bool(command) and is_same_command(sweep.record.arguments, command or ())
+    return command is not None and any(each and is_same_command(each, command) for each in sweep.record.commands)
 
 
 def _called(sweep: StoredSweep) -> str:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 DATABASE = "mlflow.db"
 _ARTIFACTS = "mlruns"
+_DEFAULT_EXPERIMENT = "0"
 _SQLITE = "sqlite:///"
 
 # With MLflow's own retries, a server that is down would hold each call for minutes.
@@ -78,12 +79,15 @@ def connect(uri: str) -> "MlflowClient":
 def _follow_move(database: Path) -> None:
     """MLflow stores absolute paths. If this project was moved or copied, point them to its own `mlruns/`.
 
-    An experiment that another folder logs into this store has its artifacts there and none here, and is left alone.
+    An experiment whose artifacts lie elsewhere is left alone, even if that place is out of reach just now.
     """
-    for experiment, location in artifact_locations(database).items():
+    locations = artifact_locations(database)
+    old_root = Path(locations.get(_DEFAULT_EXPERIMENT, "")).parent  # It was made with the store, beside it.
+    for experiment, location in locations.items():
         there, here = Path(location), Path.cwd() / _ARTIFACTS / experiment
         is_mlflows_choice = there.is_absolute() and there.parts[-2:] == here.parts[-2:]
-        if is_mlflows_choice and there != here and (here.exists() or not os.path.exists(there)):  # noqa: PTH110
+        has_moved = here.exists() or (there.parent == old_root and not os.path.exists(there))  # noqa: PTH110
+        if is_mlflows_choice and there != here and has_moved:
             replace_location(database, location, str(here))
 
 

@@ -9,6 +9,11 @@ SPARE_CACHE = ".lexp_cache"
 """The cache in the current folder, used if the home folder is read-only, as on many clusters."""
 
 
+def user_path(text: str | Path) -> Path:
+    """Expand a leading `~`. `Path.expanduser` would raise for one that names no user."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def builtin_conf() -> Path:
     package = Path(__file__).resolve().parent.parent
     shipped = package / "conf"
@@ -18,7 +23,7 @@ def builtin_conf() -> Path:
 def cache_dir() -> Path:
     """The cache's folder. It holds only what lexp can rebuild, such as tokenised data."""
     if chosen := os.environ.get("LEXP_CACHE"):
-        return Path(chosen).expanduser().absolute()
+        return user_path(chosen).absolute()
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lexp"
     return usual if _is_writable(usual) else Path.cwd() / SPARE_CACHE
 

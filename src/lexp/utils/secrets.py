@@ -126,13 +126,16 @@ def _hide_values(text: str, matches: Iterable[re.Match[str]]) -> str:
     return HIDDEN.join([*kept, text[position:]])
 
 
-def redact_settings(settings: Any) -> Any:
+def redact_settings(settings: Any, by_name: bool = True) -> Any:
+    """Redact every text. `by_name` also hides the whole value of a setting that is named like a secret."""
     secrets = _in_environment()
 
     def redacted(value: Any) -> Any:
         if isinstance(value, dict):
             return {
-                name: HIDDEN if is_secret(str(name)) and not isinstance(item, bool | None) else redacted(item)
+                name: HIDDEN
+                if by_name and is_secret(str(name)) and not isinstance(item, bool | None)
+                else redacted(item)
                 for name, item in value.items()
             }
         if isinstance(value, list):

@@ -146,6 +146,8 @@ class Scorer:
             answers = [question.answer for questions in own.questions.values() for question in questions]
             if long := sum(len(answer) - 1 > own.max_new_tokens for answer in answers):
                 yield f"{long:,} reference answers are longer than generation.max_new_tokens={own.max_new_tokens}."
+        if self._data.read_as is not None and self._saved.form:
+            yield from self._saved.form.warnings
         if self._data.spec.precision.fp8:
             yield "It was trained in fp8, and is scored in bf16."
         if self._saved.is_adapter and not cell and self._data.spec.quantization == "none":

@@ -135,7 +135,8 @@ class RaceDriver:
         self._sweep, self._display = sweep, sweep.display
         self._is_race = requests[0].spec.search == "race"
         sweep.check(requests)
-        self._display.expect([sweep.cell_for(request) for request in requests])
+        self._display.expect(asked := [sweep.cell_for(request) for request in requests])
+        sweep.journal.id = sweep.journal.id_of(asked)  # The first round's cells would not tell two searches apart.
         self._settings = _group_into_settings(requests, sweep)
         self._raced = [setting for setting in self._settings if self._is_race or setting.asked[0].lr_auto]
         self._race = Race([setting.candidate() for setting in self._raced], self, prunes_settings=self._is_race)
