@@ -73,6 +73,12 @@ def test_data_tensor_and_pipeline_parallel_together(project, method):
     assert [len(cell.result["ranks"]) for cell in cells] == [8, 8]
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("layouts", [[FSDP], [Z3, TP, PP]])
+def test_a_frozen_part_of_an_adapter_is_saved(project, layouts):
+    compare(project, layouts, "lora.init=mica")
+
+
 @pytest.mark.exhaustive
 def test_qlora(project):
     compare(project, [DDP, FSDP, Z2, Z3, PP], "method=qlora")

@@ -66,6 +66,8 @@ class FullModel:
 
     def _release(self, name: str, owners: dict[str, list[tuple[nn.Module, str]]]) -> Tensor:
         parameter = self._model.get_parameter(name)
+        if ".lora_" in name and not parameter.requires_grad:  # MiCA's B is saved, and only what trains is gathered.
+            return torch.clone(parameter.detach())
         _assign(nn.Parameter(parameter.to("meta"), parameter.requires_grad), owners[name])
         weight: Tensor = parameter.detach()
         return weight
