@@ -9,10 +9,12 @@ import pytest
 
 from support import interface
 from support.specs import resolved
-from support.stored import CHECKPOINTED, MACHINE, checkpointed
+from support.stored import CHECKPOINTED, MACHINE, RACE, checkpointed, write_inputs
+
+RELEASES = sorted(Path(__file__).parent.glob("release-*"))
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("release-*")), ids=lambda folder: folder.name)
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def release(request):
     return request.param
 
@@ -47,9 +49,34 @@ def test_each_option_gives_the_same_cell(released):
     assert {command: interface.identity_of(command) for command in released["identities"]} == released["identities"]
 
 
-@pytest.mark.parametrize("name", CHECKPOINTED)
-def test_a_checkpoint_resumes(project, workers, monkeypatch, release, name):
-    shutil.copytree(release / name, project.path / name)
+def stored_as(*names):
+    found = [release / name for release in RELEASES for name in names if (release / name).is_dir()]
+    return pytest.mark.parametrize("folder", found, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+
+
+@stored_as("race")
+def test_a_race_stands_and_its_pruned_cell_finishes(project, workers, monkeypatch, folder):
+    shutil.copytree(folder, project.path / "race")
+    monkeypatch.setitem(vars(workers), "machine", MACHINE)
+    (sweep,) = json.loads(project.succeed("ls race --json").out)
+    assert (sweep["cells"], sweep["best"]) == ({"pruned": 1, "ok": 1}, "lr=1e-2")
+    before = [cell.lines() for cell in project.cells("race")]
+    project.succeed(RACE)
+    assert [cell.lines() for cell in project.cells("race")] == before
+    assert [each["id"] for each in json.loads(project.succeed("ls race --json").out)] == [sweep["id"]]
+
+    pruned = project.cell("lr=1e-5", output_dir="race")
+    stored, unbroken = pruned.lines(), json.loads((folder.parent / "unbroken_losses.json").read_text())["race"]
+    project.succeed(f"{RACE} search=grid")
+    assert pruned.lines()[: len(stored)] == stored
+    assert pruned.series("loss") == pytest.approx(unbroken, rel=1e-4)
+
+
+@stored_as(*CHECKPOINTED)
+def test_a_checkpoint_resumes(project, workers, monkeypatch, folder):
+    release, name = folder.parent, folder.name
+    write_inputs(project)
+    shutil.copytree(folder, project.path / name)
     monkeypatch.setitem(vars(workers), "machine", MACHINE)
     stored = project.cell(output_dir=name).lines()
     project.succeed(checkpointed(name))

@@ -1,4 +1,4 @@
-"""Record a release's interface and checkpoints: python tests/stored/write_release.py tests/stored/release-VERSION
+"""Record a release's interface and results: python tests/stored/write_release.py tests/stored/release-VERSION
 
 It records whichever lexp it imports. Never change a folder that has been released.
 """
@@ -15,7 +15,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from lexp.runtime.workers import Workers
 from support.interface import describe
 from support.project import Project
-from support.stored import CHECKPOINTED, MACHINE, STOP, STOPPER, checkpointed
+from support.stored import CHECKPOINTED, MACHINE, RACE, STOP, checkpointed, write_inputs
+
+# Logs name the machine's folders.
+LEFT_OUT = shutil.ignore_patterns("*.log", ".locks", ".reserve", "*.html", "reports")
 
 
 def write_json(file, content):
@@ -29,14 +32,19 @@ def main(target):
         write_json(target / "interface.json", describe())
         workers.machine = MACHINE.model_copy(update={"versions": workers.machine.versions})
         project, losses = Project(Path(scratch), workers), {}
-        project.write("stopper.py", STOPPER)
+        write_inputs(project)
         for name in CHECKPOINTED:
             project.succeed(checkpointed(name))
             losses[name] = project.cell(output_dir=name).series("loss")
             shutil.rmtree(name)
             project.lexp(f"{checkpointed(name)} {STOP}")
-            # Logs name the machine's folders.
-            shutil.copytree(name, target / name, ignore=shutil.ignore_patterns("*.log", ".*"))
+        project.succeed(RACE)
+        project.succeed(f"{RACE} search=grid output_dir=grid")
+        losses["race"] = project.cell("lr=1e-5", output_dir="grid").series("loss")
+        for name in losses:
+            shutil.copytree(name, target / name, ignore=LEFT_OUT)
+        for file in target.glob("*/*/result.json"):
+            file.write_text(file.read_text().replace(scratch, "/project"))
         write_json(target / "unbroken_losses.json", losses)
 
 
