@@ -7,6 +7,8 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from lexp.results.corrections import why_step_is_outdated
+from lexp.results.record import Result
 from support.layouts import DDP, FSDP, PP, TP, TP_PP, Z1, Z2, Z3, assert_same_training, sweep_layouts, weights_of
 from support.models import tiny_model
 
@@ -77,6 +79,14 @@ def test_data_tensor_and_pipeline_parallel_together(project, method):
 @pytest.mark.parametrize("layouts", [[FSDP], [Z3, TP, PP]])
 def test_a_frozen_part_of_an_adapter_is_saved(project, layouts):
     compare(project, layouts, "lora.init=mica")
+
+
+def test_an_adapter_that_casts_its_own_weights_learns_under_fsdp(project):
+    alone, sharded = sweep_layouts(project, ["", FSDP], "method=miss_bat precision=bf16_mixed lr=0.05")
+    gain = alone.metrics["eval_loss_before"] - alone.metrics["eval_loss"]
+    assert sharded.metrics["eval_loss"] == pytest.approx(alone.metrics["eval_loss"], abs=gain / 10)
+    earlier = Result.model_validate(sharded.result | {"revision": 2})
+    assert "MiSS" in why_step_is_outdated(earlier)
 
 
 @pytest.mark.exhaustive

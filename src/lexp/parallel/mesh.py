@@ -83,7 +83,9 @@ class MeshStrategy(ShardedStrategy):
         """Apply FSDP. Blocks are gathered in autocast's dtype, and a pipeline keeps them gathered for a whole step."""
         policy = MixedPrecisionPolicy(cast_forward_inputs=False)
         is_packed = store_4bit_as_fp32(module)  # A cast would ruin those.
-        if is_block and self.placement.mixed and not is_packed:
+        # Other adapters stay in fp32, as on one device. On a CPU, MiSS would swap a half-precision weight for a copy.
+        is_cast = self.spec.method.trains_base or self.spec.method.uses_lora
+        if is_block and self.placement.mixed and is_cast and not is_packed:
             policy = replace(policy, param_dtype=self.placement.compute_dtype, reduce_dtype=torch.float32)
         reshard = is_block and self.spec.strategy.reshard and self.dims.pp == 1
         fully_shard(module, mesh=self._mesh["dp"], mp_policy=policy, reshard_after_forward=reshard)

@@ -34,6 +34,9 @@ def _why_adapter_is_outdated(spec: Mapping[str, Any]) -> str | None:
         return "Lily's router mixed the examples of a batch"
     if kind == "OSF" and (is_sharded or "weights" in spec.get("memory", {}).get("offload", [])):
         return "OSF's gradients were not projected"
+    is_cast = strategy.get("engine") == "fsdp" and spec["precision"]["mixed"]
+    if kind == "MISS" and args.get("init_weights") == "bat" and is_cast and spec["hardware"]["kind"] == "cpu":
+        return "FSDP's updates never reached MiSS's forward pass"
     if args.get("use_asa"):
         return "AdaMSS's use_asa had no effect"
     if args.get("sample_at_inference"):
