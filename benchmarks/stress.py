@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections import Counter
 from itertools import cycle
 from pathlib import Path
@@ -66,7 +67,7 @@ def check(sweep: Sweep, cells: int) -> None:
 
 
 def time_a_large_folder(folder: Path, total: int) -> None:
-    """The further cells of the sweep get copies of results, which point to their originals' MLflow runs."""
+    """The further cells of the sweep get copies of results. The first command gives each its own MLflow run."""
     os.chdir(folder)
     originals = [file.parent for file in folder.glob("multirun/*/result.json")]
     arguments = [*_CELL, "method=lora,full", "seed=range(10)", f"clip=range(1,{total // 20 + 1})"]
@@ -76,8 +77,11 @@ def time_a_large_folder(folder: Path, total: int) -> None:
         if not (copy := cell.folder()).path.exists():
             shutil.copytree(original, copy.path, ignore=shutil.ignore_patterns("weights", "base", "*.html"))
             own = {"spec": cell.recorded_spec(), "overrides": cell.overrides, "cell": cell.identity}
+            own |= {"uid": uuid.uuid4().hex, "mlflow_run_id": None, "sweep": None}
             copy.result_file.write_text(json.dumps(json.loads(copy.result_file.read_text()) | own))
-    for what, command in {f"Resuming a sweep of {total:,}": ["-m", *arguments], "A report on all": ["report"]}.items():
+    sweep_command = ["-m", *arguments]
+    commands = {"Delivering the copies": sweep_command, f"Skipping {total:,} cells": sweep_command}
+    for what, command in (commands | {"A report on all": ["report"], "Listing the sweeps": ["ls"]}).items():
         started = time.perf_counter()
         subprocess.run([sys.executable, "-m", "lexp", *command], check=True, capture_output=True)
         print(f"{what}: {time.perf_counter() - started:.1f} s.")

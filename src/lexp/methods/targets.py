@@ -45,6 +45,9 @@ def narrow_targets(model: Any, peft_type: str, options: dict[str, Any]) -> dict[
             if matched and not wanted:
                 raise InputError(f"The targets {targets} match no layer of the language model that can be adapted.")
             narrowed[key] = targets if wanted == matched else in_chosen_blocks(wanted, options)
+    inner, outer = (narrowed.get(key) for key in ("feedforward_modules", "target_modules"))
+    if isinstance(inner, list) and outer != options.get("target_modules") and inner == options["feedforward_modules"]:
+        narrowed["feedforward_modules"] = in_chosen_blocks(suitable_layers(model, inner), options)  # Named alike.
     return narrowed
 
 

@@ -43,7 +43,8 @@ class TrainableTokens(Peft):
             return {}
         weight = model.get_input_embeddings().weight
         evenly = range(0, len(examples), -(-len(examples) // _COUNTED_EXAMPLES))
-        counts = np.bincount(np.concatenate([examples[n][0] for n in evenly]), minlength=len(weight))
+        tokens = np.concatenate([examples[n][0] for n in evenly])
+        counts = np.bincount(tokens[tokens < len(weight)], minlength=len(weight))  # An image's tokens have no row.
         ids = torch.from_numpy(np.argsort(-counts, kind="stable")[: self._commonest].copy()).sort().values
         return {"ids": ids}
 
