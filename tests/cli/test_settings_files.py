@@ -128,9 +128,13 @@ def test_a_secret_is_asked_for_again():
         asked(recorded("data.path=a.csv 'data.template=Bearer abc {q}'"))
 
 
-@pytest.mark.parametrize("name", CHECKPOINTED)
-def test_the_files_of_a_release(name):
-    (file,) = (STORED / "release-0.2.0" / name).glob("*/config.yaml")
+@pytest.mark.parametrize(
+    "file",
+    [file for name in CHECKPOINTED for file in sorted(STORED.glob(f"release-*/{name}/*/config.yaml"))],
+    ids=lambda file: f"{file.parents[2].name}-{file.parents[1].name}",
+)
+def test_the_files_of_a_release(file):
+    name = file.parents[1].name
     again = resolved(f"{shlex.quote(str(file))} ~loggers")
     assert again == resolved(checkpointed(name))
 
