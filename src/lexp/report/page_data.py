@@ -26,6 +26,11 @@ from lexp.utils.printable import printable
 _MAX_CURVE_POINTS, _MAX_TOTAL_POINTS = 200, 40_000
 
 
+def _kind(run: Run) -> tuple[object, ...]:
+    """All that a command takes from another run. One of each kind will do, where all would take quadratic time."""
+    return run.result.lr_auto and run.setting_key, run.typed.get("experiment"), *run.typed
+
+
 def page_data(comparison: Comparison, invocation: Invocation, page_dir: Path | None) -> dict[str, Any]:
     """All that the page shows below its headline."""
     table, (header, *records) = build_table(comparison, every_lr=True), csv_records(comparison)
@@ -37,12 +42,13 @@ def page_data(comparison: Comparison, invocation: Invocation, page_dir: Path | N
     swept = [setting for setting in comparison.settings if setting.is_searched or len(setting.points) > 1]
     charted = {entry: number for number, setting in enumerate(swept) for entry in setting.entries}
     failed = set(failures(comparison))
+    siblings = list({_kind(run): run for run in comparison.runs}.values())
 
     def cell(run: Run, entry: Entry) -> dict[str, Any]:
         command = None
         if not run.result.source:
             trained = ways[entry].trained.runs[0] if entry.only_timed and entry in ways else run
-            command = training_command(run, trained, comparison.runs, invocation) or config_command(run, invocation)
+            command = training_command(run, trained, siblings, invocation) or config_command(run, invocation)
         return {
             "id": run.result.cell,
             "seed": run.seed,

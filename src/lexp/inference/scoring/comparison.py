@@ -6,9 +6,12 @@ from lexp.inference.saved import SavedModel
 from lexp.report.comparison import Comparison
 from lexp.report.entries import Entry, Run, collapse_seeds
 from lexp.report.lr_tuning import Setting
+from lexp.results.labels import title_of
 from lexp.results.record import REVISION, Result
 from lexp.spec.schema import Spec
 from lexp.utils.secrets import redact, redact_settings
+
+_LONGEST_LABEL = 60
 
 
 class EvaluationComparison(Comparison):
@@ -50,7 +53,10 @@ class EvaluationComparison(Comparison):
 def draft_results(models: Sequence[SavedModel], defaults: Spec) -> list[Result]:
     """A result for each model, with no metrics yet. Cells keep a report's names and rows of seeds."""
     cells = {saved: Run(saved.cell, saved.result) for saved in models if saved.cell and saved.result}
-    labels = {run: entry.label for entry in collapse_seeds(cells.values()) for run in entry.runs} if cells else {}
+    entries = collapse_seeds(cells.values()) if cells else []
+    labels = {run: entry.label for entry in entries for run in entry.runs}
+    if any(len(label) > _LONGEST_LABEL for label in labels.values()):  # As for cells of different sweeps.
+        labels = {run: f"{entry.first.cell[:8]} {title_of(entry.first)}" for entry in entries for run in entry.runs}
     drafts = []
     for saved in models:
         if run := cells.get(saved):
