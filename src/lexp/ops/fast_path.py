@@ -41,7 +41,8 @@ _SHARED = 3
 _NOISY_PASSES = 2
 _BATCHES = 3
 """A fault shows in the same place on every batch. Bad luck, such as a token sent to another expert, does not."""
-_MIN_RELATIVE_NOISE = 2**-19  # An fp32 kernel may add up in another order, which moves more than the last place.
+_MIN_RELATIVE_NOISE = 2**-17
+"""An fp32 kernel may add up in another order. Over SmolLM2's vocabulary, that moved gradients by 8 times 2**-19."""
 _BLOCKS = 2
 """The blocks share their code, so only the last few have their gradients compared."""
 _LOSSES = "losses"
