@@ -42,7 +42,7 @@ _NOISY_PASSES = 2
 _BATCHES = 3
 """A fault shows in the same place on every batch. Bad luck, such as a token sent to another expert, does not."""
 _MIN_RELATIVE_NOISE = 2**-17
-"""An fp32 kernel may add up in another order. Over SmolLM2's vocabulary, that moved gradients by 8 times 2**-19."""
+"""An fp32 kernel may add up in another order. At 2**-19, SmolLM2's chunked head was refused at 7.6 times the noise."""
 _BLOCKS = 2
 """The blocks share their code, so only the last few have their gradients compared."""
 _LOSSES = "losses"
