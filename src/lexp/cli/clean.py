@@ -31,13 +31,14 @@ def main(arguments: list[str]) -> int:
             raise InputError(f"--delete takes {', '.join(KINDS)}, and not '{kind}'.{suggestion(kind, KINDS)}")
 
     found = [spare for spare in _find(options) if spare.kind in (kinds or KINDS)]
-    rows = [{"kind": each.kind, "path": str(each.path), "bytes": freed_bytes([each.path])} for each in found]
-    sizes = {kind: freed_bytes(each.path for each in found if each.kind == kind) for kind in kinds or KINDS}
-    deleted = [bool(kinds) and delete(spare) for spare in found]
     if options.json:
-        print(json.dumps([row | {"deleted": is_gone} for row, is_gone in zip(rows, deleted, strict=True)], indent=2))
-    elif kinds:
-        left = [spare.path for spare, is_gone in zip(found, deleted, strict=True) if not is_gone]
+        rows = [{"kind": each.kind, "path": str(each.path), "bytes": freed_bytes([each.path])} for each in found]
+        rows = [row | {"deleted": bool(kinds) and delete(spare)} for row, spare in zip(rows, found, strict=True)]
+        print(json.dumps(rows, indent=2))
+        return 0
+    sizes = {kind: freed_bytes(each.path for each in found if each.kind == kind) for kind in kinds or KINDS}
+    if kinds:
+        left = [spare.path for spare in found if not delete(spare)]
         say(f"Freed {show_bytes(sum(sizes.values()) - freed_bytes(left))}. Every result is still there.")
         for path in left:
             say(f"Left {short_path(path)}, since a sweep is using its cell.")

@@ -8,7 +8,7 @@ from lexp.cli.output import invocation, say
 from lexp.cli.selection import CELL_HELP, add_output_dir, cell_path
 from lexp.report.measures import MEASURES, is_foreign, measure_of
 from lexp.results import lines
-from lexp.results.damage import damaged_files, has_damaged_result
+from lexp.results.damage import damaged_files, refuse_damaged_result
 from lexp.results.folder import CellFolder
 from lexp.results.labels import short_path, title_of
 from lexp.results.metrics import set_of, source_of
@@ -36,8 +36,7 @@ def main(arguments: list[str]) -> int:
     if options.answers < 0:
         raise InputError("--answers should be 0 or more.")
     folder = CellFolder.holding(cell_path(options.cell, options.output_dir).resolve())
-    if has_damaged_result(folder):
-        raise InputError(f"{folder.result_file} is damaged. Put back the copy in its MLflow run, or repeat its sweep.")
+    refuse_damaged_result(folder)
     if (record := folder.record()) is None:
         raise InputError(f"{options.cell} is not a cell. Give {CELL_HELP}. lexp ls lists them.")
     about = _describe(folder, record, options.answers)

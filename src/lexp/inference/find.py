@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lexp.inputs import ModelFiles, read_settings
 from lexp.models.fetch import fetch_model
-from lexp.results.damage import has_damaged_result
+from lexp.results.damage import refuse_damaged_result
 from lexp.results.folder import CellFolder
 from lexp.results.labels import short_path
 from lexp.results.record import Result
@@ -15,8 +15,7 @@ from lexp.utils.printable import shell_command
 
 def finished_cell(path: Path) -> tuple[CellFolder, Result]:
     cell = CellFolder.holding(path)
-    if has_damaged_result(cell):
-        raise InputError(f"{cell.result_file} is damaged. Put back the copy in its MLflow run, or repeat its sweep.")
+    refuse_damaged_result(cell)
     result = cell.result()
     if result is None:
         raise InputError(f"{path} is not a finished cell: it has no result.json. lexp ls lists the cells.")

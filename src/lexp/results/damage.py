@@ -9,6 +9,7 @@ from lexp.results import lines
 from lexp.results.folder import CellFolder
 from lexp.results.labels import short_path
 from lexp.results.record import Result
+from lexp.utils.errors import InputError
 
 
 def has_damaged_result(folder: CellFolder) -> bool:
@@ -16,6 +17,11 @@ def has_damaged_result(folder: CellFolder) -> bool:
     if result is not None:
         return not result.spec
     return folder.result_file.is_file() and folder.result() is None  # It may have just been written.
+
+
+def refuse_damaged_result(folder: CellFolder) -> None:
+    if has_damaged_result(folder):
+        raise InputError(f"{folder.result_file} is damaged. Put back the copy in its MLflow run, or repeat its sweep.")
 
 
 def left_out(folder: CellFolder) -> str:

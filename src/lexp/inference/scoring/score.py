@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lexp.cell.legality import needs_reference
 from lexp.data.batches import HeldOutBatches
 from lexp.data.choice_store import ChoiceStore
 from lexp.data.class_store import form_of
@@ -90,7 +91,7 @@ class Scorer:
     def score(self, result: Result, progress: Progress) -> tuple[HeldOutLosses, Scores, list[Prediction]]:
         """Score the model, and fill in the result's metrics and conditions."""
         spec, corpus, task = self._data.spec, self._corpus, self._task
-        if spec.task.uses_reference or spec.task.has_preferences:
+        if needs_reference(spec):
             task.reference = self._reference(result, progress)
         saved = replace(self._saved, files=self._data.inputs.model)
         model, placement = load_saved(saved, self._placement, spec.quantization)
