@@ -61,7 +61,9 @@ def test_a_sweep_has_the_cells_that_it_skipped_and_sync_restores_it_all(project,
         assert restored == original
 
 
-def test_skipping_asks_no_more_for_more_cells_and_leaves_edited_tags_alone(project):
+def test_skipping_asks_no_more_for_more_cells_and_leaves_edited_tags_alone(project, monkeypatch):
+    monkeypatch.setattr("lexp.tracking.forwarder.sqlite_file", lambda _: None)  # Ask the client, as of a server.
+
     def statements(command):
         project.succeed(command)
         seen = []

@@ -24,7 +24,7 @@ from lexp.spec.keys import SWEEP_WIDE
 from lexp.spec.schema import Request
 from lexp.utils.digest import digest
 from lexp.utils.locations import user_path
-from lexp.utils.secrets import redact_override, redact_settings
+from lexp.utils.secrets import redact_overrides, redact_settings
 
 HANDED_OVER = "Steps 1 to"
 """The start of the note on a checkpoint that came from another cell."""
@@ -53,11 +53,11 @@ class Cell:
         self.identity = identity(self.spec, inputs, self.device)
         self.why_unsupported = why_unsupported(self.spec, inputs.model, device, only_planned)
         self.output_dir = user_path(self.spec.output_dir).absolute()
-        self.overrides = [
-            redact_override(override)
+        self.overrides = redact_overrides(
+            override
             for override in request.overrides
             if not ignores(self.spec, override) and override.partition("=")[0] not in SWEEP_WIDE
-        ]
+        )
 
     @cached_property
     def lineage(self) -> str:

@@ -18,6 +18,7 @@ from lexp.utils.digest import digest
 from lexp.utils.errors import InputError
 
 _OF_KIND = {"questions": ["accuracy"], "choices": ["accuracy", "accuracy_norm"], "classes": ["accuracy", "macro_f1"]}
+_DECIDE_INPUTS = {"model", "vision", "data", "task", "continue_from", "scorer", "objective"}
 
 
 class InputFinder:
@@ -28,16 +29,19 @@ class InputFinder:
         self._models: dict[str, ModelFiles] = {}
         self._data: dict[str, DataFiles] = {}
         self._own_vision: dict[str, bool] = {}
+        self._inputs: dict[str, Inputs] = {}
         self._adapter, self._continued = cache(fetch_adapter), cache(find_continued)
 
     def find_all(self, specs: Sequence[Spec], workers: Workers, announce: Callable[[str], None]) -> None:
         """Find every spec's inputs, quick checks first. Workers import their libraries while the models download."""
         for spec in specs:
             user_code_digests(spec)
+        distinct = {_inputs_key(spec): spec for spec in specs}.values()
+        for spec in distinct:
             self._needs_tokenizer(spec)
         workers.warm_up()
         announce("Finding the model and the hardware")
-        for spec in specs:
+        for spec in distinct:
             self.inputs(spec)
 
     def data(self, spec: Spec) -> DataFiles:
@@ -59,11 +63,16 @@ class InputFinder:
     def model(self, spec: Spec) -> ModelFiles:
         if (key := digest([spec.model, has_text := self._needs_tokenizer(spec)])) not in self._models:
             self._models[key] = self._fetch(spec.model, has_text)
-        if (use := digest([key, spec.data, spec.vision])) not in self._own_vision:
+        if (use := digest([key, spec.data, spec.vision, spec.task.has_preferences])) not in self._own_vision:
             self._own_vision[use] = uses_own_vision(spec, self._models[key])
         return self._models[key].model_copy(update={"takes_images": self._own_vision[use]})
 
     def inputs(self, spec: Spec) -> Inputs:
+        if (key := _inputs_key(spec)) not in self._inputs:
+            self._inputs[key] = self._find(spec)
+        return self._inputs[key]
+
+    def _find(self, spec: Spec) -> Inputs:
         adapter = self._adapter(spec.model.adapter) if spec.model.adapter else None
         continued = self._continued(spec.continue_from) if spec.continue_from else None
         model = self.model(spec)
@@ -78,6 +87,10 @@ class InputFinder:
         if (key := digest([spec.vision, start])) not in self._encoders:
             self._encoders[key] = fetch_encoder(spec.vision, self._with_weights, start)
         return found.model_copy(update={"encoder": self._encoders[key], "projection": start})
+
+
+def _inputs_key(spec: Spec) -> str:
+    return repr(spec.model_dump(include=_DECIDE_INPUTS))
 
 
 def _check_scoring(spec: Spec, data: DataFiles) -> None:

@@ -1,15 +1,15 @@
 """Compose overrides into typed requests with Hydra. No DictConfig travels past this package."""
 
 import argparse
+import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import replace
-from functools import cache, lru_cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -54,14 +54,15 @@ _DEFAULT_LR = 1e-4
 _NO_LOGGING = {"version": 1, "root": None, "disable_existing_loggers": False}
 
 
-class _Composition(NamedTuple):
+@dataclass(frozen=True)
+class _Composition:
     """A composed config as plain data, with its interpolations unresolved."""
 
     settings: dict[str, Any]
     sweeps: dict[str, Any]
     hydra: dict[str, Any]
 
-    @property
+    @cached_property
     def is_resolved(self) -> bool:
         """Whether no setting is missing or interpolated."""
         return not re.search(r"\$\{|\?\?\?", repr(self.settings))
@@ -143,6 +144,7 @@ class Composer:
         self.hydra, self.files = hydra, SettingsFiles(arguments, folders, config_name)
         self.arguments = self.files.arguments
         self._folders, self._named_cells = folders, NamedCells(self.arguments)
+        self._option_file = cache(folders.file)
         self._said: set[str] = set()
         axes = self._parse(self.arguments)
         if any(axis.key.lstrip("+") == "hydra.searchpath" for axis in axes):
@@ -257,7 +259,7 @@ class Composer:
         if not shared.is_resolved:  # A missing or interpolated setting may depend on the plain values.
             HydraConfig.instance().set_config(config := self.config(job))  # For ${hydra:...}.
             return self.request(config, config.hydra)
-        tree = deepcopy(shared.settings)
+        tree = pickle.loads(pickle.dumps(shared.settings))  # Several times as fast as deepcopy.
         for key, value in values.items():
             section, _, name = key.rpartition(".")
             if isinstance(parent := tree[section] if section else tree, dict):
@@ -279,7 +281,7 @@ class Composer:
 
     def _request(self, tree: dict[str, Any], choices: Mapping[str, str], job: Sequence[str]) -> Request:
         options = {
-            group: self._recorded_options.get(choices[group]) or self._folders.file(group, choices[group])
+            group: self._recorded_options.get(choices[group]) or self._option_file(group, choices[group])
             for group in keys.GROUPS
         }
         for group in keys.GROUPS:
@@ -313,7 +315,7 @@ class Composer:
     def _check_options(self, settings: list[tuple[str, str]]) -> None:
         for key, text in settings:
             if key in keys.GROUPS:
-                self._folders.file(key, option_name(text))
+                self._option_file(key, option_name(text))
 
     def _parse(self, arguments: Sequence[str]) -> list[Axis]:
         """Parse arguments. A glob leaves out an option such as `method=peft`, unless its `???` may be filled in."""

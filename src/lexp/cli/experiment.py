@@ -146,7 +146,6 @@ def discard_replaced_presets(
     tree: dict[str, Any], options: Mapping[str, Path | dict[str, Any]], explicit: set[str], folders: ConfFolders
 ) -> None:
     """Reset a preset's settings where `model.id` or `data.path` replaces its source, except for `explicit` keys."""
-    defaults = keys.defaults()
     for group, source in _SOURCE_KEYS.items():
         settings = tree[group]
         if f"{group}.{source}" not in explicit:
@@ -157,12 +156,13 @@ def discard_replaced_presets(
         if settings[source] == preset.get(source) or (group == "model" and settings[source] is None):
             continue
         settings["name"] = "mixture" if isinstance(settings[source], list) else Path(str(settings[source])).name
+        defaults = keys.defaults()[group]
         for key in preset.keys() - _INDEPENDENT_OF_SOURCE - {"name"}:
             inner = {name.split(".")[2] for name in explicit if name.startswith(f"{group}.{key}.")}
             if inner:
                 settings[key] = {name: value for name, value in settings[key].items() if name in inner}
-            elif f"{group}.{key}" not in explicit and key in defaults[group]:
-                settings[key] = defaults[group][key]
+            elif f"{group}.{key}" not in explicit and key in defaults:
+                settings[key] = defaults[key]
     is_shaped = tree["model"].get("architecture") and any(key.startswith("model.architecture") for key in explicit)
     if tree["model"]["pretrained"] is True and is_shaped:
         raise InputError(

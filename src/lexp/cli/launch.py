@@ -65,6 +65,7 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
 
     if not choose_executor(composer, sweep):
         return False
+    sweep.workers.start_probe()
     sweep.journal.arguments = composer.arguments
     if composer.has_sweeper_plugin:
         _launch_sweeper(composer, sweep, task)

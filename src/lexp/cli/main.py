@@ -1,5 +1,6 @@
 """The entry point: dispatch a command, and turn how it ends into an exit status."""
 
+import gc
 import importlib
 import io
 import signal
@@ -34,6 +35,8 @@ COMPLETION_FLAGS = ("-sc", "--shell-completion")
 _MODULES = {"import": "import_logs", "eval": "evaluate"}
 
 _EXIT_MISTAKE, _EXIT_INTERRUPTED = 2, 130
+# A large sweep keeps millions of small objects, which the default of 700 has the collector walk again and again.
+_COLLECT_AFTER_OBJECTS = 100_000
 
 
 def main() -> NoReturn:
@@ -43,6 +46,7 @@ def main() -> NoReturn:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
             signal.signal(number, signal.default_int_handler)
     forbid_hub_kernels()
+    gc.set_threshold(_COLLECT_AFTER_OBJECTS)
     sys.exit(dispatch(sys.argv[1:]))
 
 

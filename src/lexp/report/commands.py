@@ -10,7 +10,7 @@ from lexp.report.entries import LR_KEYS, Run
 from lexp.results.labels import short_path
 from lexp.spec.keys import flatten
 from lexp.utils.printable import shell_command
-from lexp.utils.secrets import redact_override
+from lexp.utils.secrets import redact_overrides
 
 _TUNING = ("lr=auto", "search=race")
 _LAUNCHER = ("hydra/launcher", "hydra.launcher")
@@ -27,7 +27,7 @@ class Invocation(NamedTuple):
     """The arguments that chose the results, if `lexp report` makes the report."""
 
     def command(self, arguments: Iterable[str]) -> str:
-        return f"{self.program} {shell_command(map(redact_override, arguments))}".strip()
+        return f"{self.program} {shell_command(redact_overrides(arguments))}".strip()
 
 
 PLAIN_LEXP = Invocation()

@@ -49,6 +49,12 @@ def is_whole(path: Path) -> bool:
         return all(line.endswith(b"\n") and _parse(line) is not None for line in file)
 
 
+def count(path: Path) -> int:
+    """How many lines the file has, whether or not they are terminated or parse."""
+    with path.open("rb") as file:
+        return sum(1 for _ in file)
+
+
 def cut_after(path: Path, step: int) -> None:
     """Drop the steps after `step`, and any line that a crash left unfinished."""
     if path.exists():

@@ -87,6 +87,7 @@ class Workers:
         self._local: Node | None = None
         self._server: subprocess.Popen[bytes] | None = None
         self._server_log: IO[bytes] | None = None
+        self._probe: subprocess.Popen[bytes] | None = None
         self._running: dict[int, Worker] = {}
         self._numbers = count()
 
@@ -96,16 +97,28 @@ class Workers:
     def __exit__(self, *exception: object) -> None:
         for node in self.remote_nodes:
             node.channel.close()
+        if self._probe is not None:
+            with self._probe:
+                self._probe.kill()
         self._close_local()
+
+    def start_probe(self) -> None:
+        """Start finding `machine` without waiting for it, since that imports torch."""
+        if self._probe is None and "machine" not in vars(self):
+            command, pipe = python_module("lexp.devices.probe"), subprocess.PIPE
+            self._probe = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
 
     @cached_property
     def machine(self) -> Machine:
-        probe = subprocess.run(python_module("lexp.devices.probe"), capture_output=True, stdin=subprocess.DEVNULL)
-        if probe.returncode == -signal.SIGINT:
+        self.start_probe()
+        assert self._probe is not None
+        described, errors = self._probe.communicate()
+        status, self._probe = self._probe.returncode, None
+        if status == -signal.SIGINT:
             raise KeyboardInterrupt
-        if probe.returncode:
-            raise _broken_install(probe.stderr)
-        return Machine.model_validate_json(probe.stdout.splitlines()[-1])
+        if status:
+            raise _broken_install(errors)
+        return Machine.model_validate_json(described.splitlines()[-1])
 
     def warm_up(self) -> Node:
         """Start this node's fork server unless it is running, without waiting for its imports."""

@@ -23,7 +23,7 @@ from lexp.spec.schema import Request, Spec
 from lexp.sweep.runner import Outcome, Sweep
 from lexp.utils.digest import digest
 from lexp.utils.errors import InputError
-from lexp.utils.secrets import redact_override
+from lexp.utils.secrets import redact_overrides
 
 AUTO = "batch=auto"
 _TRIAL_SEC = 5.0
@@ -256,7 +256,7 @@ class BatchTuner:
             display.warn(f"{AUTO} takes the smallest setting. {tuned.failure}")
         elif tuned.ran_out_of_time:
             display.warn(out_of_time_warning(family[0].spec))
-        display.say(f"{AUTO} chose {tuned.change} for {' '.join(map(redact_override, family[0].overrides))}.")
+        display.say(f"{AUTO} chose {tuned.change} for {' '.join(redact_overrides(family[0].overrides))}.")
         return tuned.change
 
 

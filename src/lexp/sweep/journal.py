@@ -8,7 +8,7 @@ from lexp.cell.cell import Cell
 from lexp.results.folder import cell_lock
 from lexp.results.sweeps import Member, SweepRecord, read_sweep, write_sweep
 from lexp.utils.digest import digest
-from lexp.utils.secrets import redact_override, redact_settings
+from lexp.utils.secrets import redact_overrides, redact_settings
 
 _DESCRIBING = {"name", "label", "tags", "search"}
 
@@ -27,16 +27,13 @@ class Journal:
     def id_of(self, cells: Collection[Cell]) -> str:
         """The id of the sweep that asks for these cells."""
         asked = {(cell.identity, cell.spec.name, cell.spec.search, cell.request.lr_auto) for cell in cells}
-        return digest([sorted(asked), self.draws_cells and self._redacted_arguments()])[:8]
-
-    def _redacted_arguments(self) -> list[str]:
-        return [redact_override(word) for word in self.arguments]
+        return digest([sorted(asked), self.draws_cells and redact_overrides(self.arguments)])[:8]
 
     def record(self, cells: Collection[Cell], has_ended: bool = False) -> None:
         """Store the sweep's cells so far. Their earlier tags stay, as do an earlier run's cells until it ends."""
         if not cells or (len(cells) == self._recorded and not has_ended):
             return
-        self.id, arguments = self.id or self.id_of(cells), self._redacted_arguments()
+        self.id, arguments = self.id or self.id_of(cells), redact_overrides(self.arguments)
         for output_dir in {cell.output_dir for cell in cells}:
             members: dict[str, Member] = {}
             for own in (cell for cell in cells if cell.output_dir == output_dir):

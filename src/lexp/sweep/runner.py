@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import yaml
 from filelock import Timeout
 
 from lexp.cell.cell import Cell
-from lexp.cell.datasets import datasets_of
 from lexp.cell.inputs import InputFinder
 from lexp.cell.prepare import Preparer
 from lexp.devices.machine import check_processes
@@ -21,16 +19,14 @@ from lexp.plan.budget import MemoryBudget
 from lexp.plan.changes import Remedies
 from lexp.plan.forecaster import Forecaster
 from lexp.plan.host import host_shortfall
-from lexp.results import atomic
-from lexp.results.damage import has_damaged_result
 from lexp.results.folder import CellFolder, cell_lock
-from lexp.results.labels import short_path
-from lexp.results.record import Progress, Result
+from lexp.results.record import REVISION, Progress, Result
 from lexp.runtime.job import Prepared
 from lexp.runtime.supervisor import JobHandle, stop_gracefully
 from lexp.runtime.workers import Workers
 from lexp.spec.limits import check_length
 from lexp.spec.schema import Request
+from lexp.sweep import attempt
 from lexp.sweep.backlog import deliver_backlog
 from lexp.sweep.disk import disk_warnings, trim_paused
 from lexp.sweep.executors.base import Executor
@@ -110,12 +106,11 @@ class Sweep:
     def plan(self, requests: Sequence[Request]) -> list[int]:
         """Check the requests and predict their memory. Returns the positions of those that still have to run."""
         self._find_inputs(requests)
-        first: dict[object, int] = {}
-        for position, request in enumerate(requests):
-            first.setdefault(self._cell(request).key, position)
-        cells = {position: self._cells[key] for key, position in first.items()}
-        finished = {cell: result for cell in cells.values() if (result := self._reusable_result(cell))}
-        pending = {position: cell for position, cell in cells.items() if cell not in finished}
+        first: dict[Cell, int] = {}
+        for position, cell in enumerate(map(self.cell_for, requests)):
+            first.setdefault(self._cells.setdefault(cell.key, cell), position)
+        finished = {cell: result for cell in first if (result := self._checked_result(cell))}
+        pending = {position: cell for cell, position in first.items() if cell not in finished}
 
         self.display.begin(list(self._cells.values()), len(pending))
         prepared = self._prepare(list(pending.values()))
@@ -136,10 +131,21 @@ class Sweep:
             self.display.will_not_fit(too_large)
         if not self.executor.has_queue:
             self._warn_of_host_memory([cell for cell in pending.values() if not self.shortfall(cell)])
+        self._skip(finished)
+        return list(pending)
+
+    def _skip(self, finished: dict[Cell, Result]) -> None:
+        """Take stored results as outcomes. A cell is locked and read again only if there is something to write."""
         for name in {cell.spec.name for cell in finished}:
             self.forwarder.look_up([result for cell, result in finished.items() if cell.spec.name == name], name)
-        self._run(list(finished))
-        return list(pending)
+        for cell, result in finished.items():
+            folder = cell.folder()
+            is_tidy = result.status == "ok" and not folder.checkpoints.exists()
+            if is_tidy and self.forwarder.has(folder, result, cell.spec.name):
+                self._outcomes[cell.key] = Outcome(cell, folder, result)
+                self.display.ended(cell, result, skipped=True)
+            else:
+                self._run([cell])
 
     def run(self, request: Request) -> Result:
         self._check_processes(request)  # A sweeper plugin's cells are not planned.
@@ -211,7 +217,6 @@ class Sweep:
         self._inputs.find_all([request.spec for request in requests], self.workers, self.display.waiting)
         for request in requests:
             self._check_processes(request)
-        self.forwarder.connect()
 
     def _check_processes(self, request: Request) -> None:
         if not self.executor.has_queue:
@@ -219,6 +224,8 @@ class Sweep:
 
     def _prepare(self, cells: Sequence[Cell]) -> list[tuple[Cell, Prepared]]:
         self.display.waiting("Loading the libraries and preparing the data")
+        if cells:
+            self.forwarder.connect()  # MLflow loads while the workers' libraries do.
         prepared = []
         for cell in cells:
             if not cell.why_unsupported:
@@ -230,6 +237,13 @@ class Sweep:
         """The cell's stored result, if this sweep needs no more training from it."""
         has_reached = cell in self._target_shares and cell.has_reached(self._target_shares[cell])
         return cell.folder().result() if has_reached else cell.finished_result()
+
+    def _checked_result(self, cell: Cell) -> Result | None:
+        """`_reusable_result`, once any record of an earlier revision has been checked."""
+        if (result := self._reusable_result(cell)) and result.revision >= REVISION:
+            return result
+        self._check_earlier_result(cell)
+        return self._reusable_result(cell)
 
     def shortfall(self, cell: Cell) -> str | None:
         """Why the cell is predicted not to fit, if it is."""
@@ -372,37 +386,16 @@ class Sweep:
             self.display.warn(warning)
 
     def _open_folder(self, cell: Cell) -> tuple[CellFolder, Result]:
-        """Prepare the cell's folder for an attempt, keeping any earlier `ok` result aside, and draft its record."""
-        folder, forecast = cell.folder(), self.forecaster.forecast(cell)
-        earlier = folder.record()
-        if has_damaged_result(folder):
-            self._recover(folder)
-            earlier = None
-        elif earlier is not None and earlier.status == "ok":
-            self.forwarder.catch_up(CellFolder(folder.set_aside()))  # Its run still names this folder.
-            earlier = None
-        folder.path.mkdir(parents=True, exist_ok=True)
-        folder.reserve_space()
-        atomic.write_text(folder.config_file, yaml.safe_dump(cell.config(), sort_keys=False))
-        draft = cell.draft(earlier)
-        draft.sweep, draft.predicted_bytes = self.journal.id, forecast.parts
-        draft.datasets = datasets_of(cell.spec.data, cell.inputs)
-        draft.measure({"memory_predicted_bytes": forecast.peak or None})
+        folder = cell.folder()
+        earlier = attempt.make_way(folder, self.forwarder, self.display.warn)
+        draft = attempt.begin(cell, folder, earlier, self.forecaster.forecast(cell))
+        draft.sweep = self.journal.id
         in_this_sweep = {other.identity for other in self._cells.values()}
         if not cell.why_unsupported and (note := take_over_checkpoint(cell, folder, in_this_sweep, self._preparer)):
             draft.note(note)
         folder.write_progress(Progress(draft=draft))
         folder.result_file.unlink(missing_ok=True)
         return folder, draft
-
-    def _recover(self, folder: CellFolder) -> None:
-        """Handle a damaged result: resume from a checkpoint, or else keep the folder aside, as it may hold weights."""
-        damaged = f"{short_path(folder.result_file)} is damaged"
-        if any(folder.checkpoints.glob("step-*.ckpt")):
-            self.display.warn(f"{damaged}, so the cell goes on from its checkpoint.")
-        else:
-            kept = short_path(folder.set_aside())
-            self.display.warn(f"{damaged}, so the cell trains again. Its earlier files are kept in {kept}.")
 
 
 def _make_output_dir(output_dir: Path) -> None:

@@ -2,9 +2,8 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
@@ -17,53 +16,14 @@ from lexp.results.metrics import STEP_PREFIX
 from lexp.results.ranking import criterion_of
 from lexp.results.record import DataUse, Result
 from lexp.spec.keys import flat_settings
+from lexp.tracking.delivered import Delivered
 from lexp.tracking.series import Point, ThinnedSeries, bucket_width
-from lexp.tracking.tags import (
-    DELIVERED_TAG,
-    LABELLED_TAG,
-    MAX_VALUE_LENGTH,
-    UID_TAG,
-    own_tags,
-    valid_name,
-    with_earlier_sweeps,
-)
+from lexp.tracking.tags import DELIVERED_TAG, MAX_VALUE_LENGTH, UID_TAG, own_tags, valid_name, with_earlier_sweeps
 
-_IDS_PER_QUERY = 200
 _LINES_AT_ONCE = 1000
 _PREDICTIONS = "predictions.json"
 _PAUSE_PREFIX = "search/"
 _RUN_STATUS = {"ok": "FINISHED", "interrupted": "KILLED", "timeout": "KILLED", "pruned": "KILLED"}
-
-
-class Delivered(NamedTuple):
-    """What a run's tags say that it has received."""
-
-    ended_at: str | None
-    labels: str | None
-    cell: str | None
-    is_active: bool
-
-    @classmethod
-    def to(cls, run: Run) -> "Delivered":
-        tags, is_active = run.data.tags, run.info.lifecycle_stage == "active"
-        return cls(tags.get(DELIVERED_TAG), tags.get(LABELLED_TAG), tags.get("cell"), is_active)
-
-    def has(self, result: Result) -> bool:
-        return self.ended_at == str(result.ended_at)
-
-    def needs(self, labels: Mapping[str, str], result: Result) -> bool:
-        """A deleted run takes no labels, and nor does another cell's, which a copy of its result would name."""
-        return self.is_active and self.cell == result.cell and self.labels != labels[LABELLED_TAG]
-
-
-def delivered_runs(client: MlflowClient, experiment_id: str, results: Sequence[Result]) -> dict[str, Delivered]:
-    """Look up these results' runs by their ids, in bulk: single queries are far slower."""
-    ids = [repr(run_id) for result in results if (run_id := result.mlflow_run_id) and run_id.isalnum()]
-    queries = (
-        f"attributes.run_id IN ({', '.join(ids[n : n + _IDS_PER_QUERY])})" for n in range(0, len(ids), _IDS_PER_QUERY)
-    )
-    runs = (run for query in queries for run in client.search_runs([experiment_id], query, ViewType.ALL))
-    return {run.info.run_id: Delivered.to(run) for run in runs}
 
 
 class Delivery:

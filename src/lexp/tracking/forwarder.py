@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, TypeVar
 from lexp.results.folder import CellFolder
 from lexp.results.record import Result
 from lexp.results.sweeps import SweepRecord
-from lexp.tracking.store import connect, explain, tracking_uri
+from lexp.tracking.delivered import Delivered, ask_client, has_artifact, read_sqlite
+from lexp.tracking.store import connect, explain, sqlite_file, tracking_uri
 from lexp.tracking.system_metrics import SystemMetrics
 from lexp.tracking.tags import Labeller
 
 if TYPE_CHECKING:
     from mlflow.entities import Experiment
 
-    from lexp.tracking.delivery import Delivered, Delivery
+    from lexp.tracking.delivery import Delivery
     from lexp.tracking.experiments import Experiments
 
 Returned = TypeVar("Returned")
@@ -39,7 +40,7 @@ class Forwarder:
         """How many results `catch_up` has left out of each deleted experiment."""
         self.sweep: Mapping[Path, SweepRecord] = {}
         """The running sweep's record in each of its output folders."""
-        self._say = cache(say)
+        self._say, self._database = cache(say), sqlite_file(self.uri)
         self._labeller = Labeller(self._warn)
         self._system_metrics = SystemMetrics(self.uri, self._warn)
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="mlflow")
@@ -93,15 +94,23 @@ class Forwarder:
         return self._thread.submit(self._attempt, send)
 
     def look_up(self, results: Sequence[Result], experiment: str) -> None:
-        """Find in bulk which results MLflow already has, so that `deliver` can skip them."""
+        """Find in bulk which results MLflow already has, for `has` and `deliver`."""
+        run_ids = [result.mlflow_run_id for result in results if result.mlflow_run_id]
 
-        def ask() -> "dict[str, Delivered]":
+        def ask() -> dict[str, Delivered]:
+            if self._database:
+                return read_sqlite(self._database, experiment, run_ids)
             experiments = self._connected()
-            from lexp.tracking.delivery import delivered_runs
-
-            return delivered_runs(experiments.client, experiments.active_id(experiment), results)
+            return ask_client(experiments.client, experiments.active_id(experiment), run_ids)
 
         self._delivered[experiment] = self._call(ask) or {}
+
+    def has(self, folder: CellFolder, result: Result, experiment: str) -> bool:
+        """Whether `look_up` found the cell's run, and there is nothing to send to it."""
+        known = self._delivered.get(experiment, {}).get(result.mlflow_run_id or "")
+        if known is None or not known.has(result):
+            return False
+        return not known.needs(self._labeller.labels(folder, result, experiment), result)
 
     def deliver(self, folder: CellFolder, experiment: str) -> bool:
         """Complete a finished cell's run, and only then store the run's id in its result."""
@@ -162,7 +171,8 @@ class Forwarder:
             return
 
         def attach() -> bool:
-            self._new_delivery(folder, experiment).attach_report(run_id)
+            if not (self._database and has_artifact(self._database, run_id, folder.report_file)):
+                self._new_delivery(folder, experiment).attach_report(run_id)
             return True
 
         if not self._call(attach):

@@ -143,10 +143,19 @@ def redact_settings(settings: Any, by_name: bool = True) -> Any:
     return redacted(settings)
 
 
+def redact_overrides(overrides: Iterable[str]) -> list[str]:
+    secrets = _in_environment()
+    return [_redact_override(override, secrets) for override in overrides]
+
+
 def redact_override(override: str) -> str:
+    return _redact_override(override, _in_environment())
+
+
+def _redact_override(override: str, secrets: tuple[str, ...]) -> str:
     key, _, _ = override.partition("=")
     if is_secret(key):
         return f"{key}={HIDDEN}"
     entries = _ENTRY.finditer(override) if override.startswith((f"{key}={{", f"{key}=[")) else ()
     hidden = _hide_values(override, (entry for entry in entries if is_secret(entry["name"])))
-    return _redact_setting(hidden, _in_environment())
+    return _redact_setting(hidden, secrets)
