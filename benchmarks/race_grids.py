@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from lexp.cli import run
-from lexp.report.comparison import Comparison, load_comparison
+from lexp.report.comparison import Comparison
 from lexp.report.entries import Entry
 from lexp.report.lr_tuning import Setting
 from lexp.report.verdicts import SignificanceTests
@@ -20,6 +20,7 @@ from lexp.results import lines
 from lexp.results.metrics import EVAL_LOSS_SERIES
 from lexp.runtime.workers import Workers
 from lexp.sweep.search.race import Cost
+from lexp.sweep.stored_runs import load_comparison
 
 RECORDED = Path(__file__).with_name("race_grids")
 METHODS = "method=lora,qlora,dora,loraplus,miss,ia3,ln_tuning,full"

@@ -12,7 +12,7 @@ from pathlib import Path
 from race_grids import GRIDS, METHODS, SCALES
 
 from lexp.report.comparison import Comparison
-from lexp.report.entries import load_cells
+from lexp.sweep.stored_runs import load_runs
 
 WAYS = {"search": "lr=auto search=race", "grid": f"lr_scale={','.join(map(str, SCALES))}"}
 
@@ -29,7 +29,7 @@ def timed(words: str, folder: Path) -> tuple[float, int, Comparison]:
         stdout=sys.stderr,
         check=True,
     )
-    seconds, runs = time.perf_counter() - began, load_cells([folder / "multirun"])[0]
+    seconds, runs = time.perf_counter() - began, load_runs([folder / "multirun"])[0]
     return seconds, sum(len(run.steps) for run in runs), Comparison(runs)
 
 

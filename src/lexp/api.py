@@ -57,8 +57,9 @@ def load_results(
     from lexp.results.damage import left_out
     from lexp.sweep.catalog import select
     from lexp.sweep.lookup import find_cell
+    from lexp.utils.locations import DEFAULT_OUTPUT_DIR
 
-    usual = Path("multirun")
+    usual = DEFAULT_OUTPUT_DIR
     roots = [find_cell(fspath(path), usual).path for path in paths] or list(filter(Path.exists, [usual]))
     finished, damaged, chosen = select(roots, name, sweep, source)
     for folder in damaged:

@@ -12,8 +12,7 @@ from transformers import AutoModelForCausalLM
 from lexp.data.corpus import load_corpus
 from lexp.data.micro_batch import MicroBatch
 from lexp.evaluation.generate import generate
-from lexp.inference.load import load_with_adapter, merge_cell
-from lexp.inputs import ModelFiles
+from lexp.inference.load import load_as_trained, merge_cell
 from lexp.models.tokenizer import byte_tokenizer
 from lexp.plan.predict import forecast
 from lexp.results.corrections import why_step_is_outdated
@@ -22,7 +21,7 @@ from lexp.results.record import REVISION, Result
 from lexp.train.assemble import build_method
 from lexp.train.failures import classify
 from lexp.utils.errors import InputError, UnsupportedError
-from support.in_process import assembled, job_for, train
+from support.in_process import assembled, job_for, saved_by, train
 from support.models import random_examples
 from support.specs import resolved
 
@@ -71,7 +70,7 @@ def test_lily_gives_any_batch_what_peft_gives_each_example_alone(tmp_path, setti
     prompts = [ids.tolist() for ids, _ in EXAMPLES]
     alone = [stock.generate(input_ids=as_row(each), max_new_tokens=5, eos_token_id=257) for each in prompts]
     answers = [row[0, len(prompt) :].tolist() for row, prompt in zip(alone, prompts, strict=True)]
-    reloaded = load_with_adapter(CellFolder(tmp_path), job.spec, ModelFiles()).model
+    reloaded = load_as_trained(saved_by(job)).model
     for model in (forward.model.eval(), reloaded):
         assert generate(model, forward.placement, prompts, [257], 5) == answers
 
@@ -91,11 +90,10 @@ def test_a_basis_that_comes_out_otherwise_is_refused(tmp_path, monkeypatch, meth
     monkeypatch.setattr(torch.linalg, "svd", other_svd)
     monkeypatch.setattr(torch.linalg, "eigh", lambda matrix: (eigh(matrix)[0], -eigh(matrix)[1]))
     monkeypatch.setattr("peft.tuners.adamss.layer.seg_locations", lambda labels: seg_locations(labels.roll(1)))
-    folder = CellFolder(job.folder)
     loads = [
         lambda: train(job),
-        lambda: merge_cell(folder, job.spec, ModelFiles(), dequantize=False),
-        lambda: load_with_adapter(folder, job.spec, ModelFiles()),
+        lambda: merge_cell(saved_by(job), dequantize=False),
+        lambda: load_as_trained(saved_by(job)),
     ]
     for load in loads[:1] if method == "tinylora" else loads:  # Its adapter holds the basis.
         with pytest.raises(InputError, match="decomposed the base model differently"):

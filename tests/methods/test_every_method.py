@@ -15,13 +15,12 @@ from lexp.data.store import load_examples
 from lexp.evaluation.generate import generate
 from lexp.evaluation.losses import losses_on
 from lexp.inference.load import merge_cell
-from lexp.inputs import ModelFiles
 from lexp.results import lines
 from lexp.results.folder import CellFolder
 from lexp.tasks.sft import CrossEntropy
 from lexp.utils.errors import InputError, UnsupportedError
 from support import faults
-from support.in_process import assembled, job_for, train
+from support.in_process import assembled, job_for, saved_by, train
 from support.models import gradients, random_examples
 
 ADAPTERS = [name for name in ConfFolders().options("method") if name not in ("full", "qlora", "peft")]
@@ -85,7 +84,7 @@ def test_trains_resumes_reloads_and_merges(tmp_path, monkeypatch, method):
     reported = pytest.approx(metrics["eval_loss"], abs=1e-4)
     assert torch.stack(losses).mean().item() == reported
 
-    merge = partial(merge_cell, folder, resumed.spec, ModelFiles(), dequantize=False)
+    merge = partial(merge_cell, saved_by(resumed), dequantize=False)
     if "prompt" in method or method in (*PREFIXES, "p_tuning", "lily", "beft"):
         with pytest.raises(InputError, match=r"cannot be merged|PEFT cannot merge"):
             merge()

@@ -2,7 +2,8 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from peft import LoHaConfig, get_peft_model
+from peft import LoHaConfig, LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from lexp.devices.memory import LiveTensors
 from lexp.devices.precision import Placement
@@ -115,3 +116,13 @@ def test_the_check_leaves_no_trace():
     assert all(parameter.grad is None for parameter in others)
     assert torch.get_rng_state().equal(state)
     assert model.training
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_the_default_model_keeps_every_fast_path_in_fp32():
+    """Its chunked head sums 49,152 logits in another order, which once counted as a fault."""
+    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32)
+    torch.manual_seed(0)
+    adapted = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    assert checked(adapted, "fp32")[1] == []

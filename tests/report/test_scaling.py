@@ -3,9 +3,9 @@ import io
 
 import pytest
 
-from lexp.report.comparison import load_comparison
 from lexp.report.page import render_page
 from lexp.report.render import as_csv, as_markdown
+from lexp.sweep.stored_runs import load_comparison
 from support.results import write_cell
 
 FSDP = {"name": "fsdp", "engine": "fsdp"}

@@ -19,6 +19,7 @@ from lexp.results.record import Progress, Result
 from lexp.runtime.job import Job
 from lexp.train import cell
 from lexp.train.status import CellStatus
+from support.in_process import saved_by
 from support.models import one_by_one
 from support.specs import CPU, asked
 
@@ -123,5 +124,5 @@ class Trained:
     def merged(self):
         """Saved, and loaded again by Transformers."""
         out = self.folder.path / "merged"
-        merge_cell(self.folder, self.job.spec, self.job.inputs.model, dequantize=True).model.save_pretrained(out)
+        merge_cell(saved_by(self.job), dequantize=True).model.save_pretrained(out)
         return stock_model(out)

@@ -7,6 +7,7 @@ import torch
 from lexp.cell.cell import Cell
 from lexp.cell.inputs import InputFinder
 from lexp.data.corpus import load_corpus
+from lexp.inference.saved import SavedModel
 from lexp.models.tokenizer import load_tokenizer
 from lexp.results.folder import CellFolder
 from lexp.results.record import Progress, Result
@@ -58,3 +59,9 @@ def train(job):
     finally:
         signal.signal(signal.SIGTERM, handler)
     return status.draft.metrics
+
+
+def saved_by(job):
+    """The adapter that a job has saved."""
+    cell = CellFolder(job.folder)
+    return SavedModel(str(cell.path), cell.weights, job.spec.model, job.inputs.model, cell, spec=job.spec)

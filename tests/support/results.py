@@ -6,9 +6,9 @@ from itertools import count
 
 import numpy as np
 
-from lexp.report.comparison import load_comparison
 from lexp.results.folder import CellFolder
 from lexp.results.record import Baseline, ClassPredictions, HeldOutLosses, Pause, Result, Scores, SetScores
+from lexp.sweep.stored_runs import load_comparison
 from support.specs import resolved
 
 _serial = count()

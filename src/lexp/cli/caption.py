@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 
 from lexp.cli.selection import CELL_HELP, add_output_dir, cell_path
-from lexp.inference.find import find_base_model, finished_cell
+from lexp.inference.find import finished_cell
+from lexp.inference.saved import saved_cell
 from lexp.models.fetch import fetch_encoder, fetch_model
 from lexp.models.vision.decode import ImageError, open_image
 from lexp.models.vision.saved import saved_vision
@@ -40,13 +41,13 @@ def main(arguments: list[str]) -> int:
     encoder = fetch_encoder(vision, True, folder) if vision.is_on else None
 
     from lexp.inference.captioner import Captioner, ProcessorCaptioner
-    from lexp.inference.load import load_full_model, load_with_adapter, quiet_libraries
+    from lexp.inference.load import load_as_trained, load_full_model, quiet_libraries
 
     with quiet_libraries():
         spec = keys.validate(result.spec) if result else None
         is_trusted = bool(spec and spec.model.trust_remote_code)
-        if cell and result and spec and cell.adapter_config.exists():
-            loaded = load_with_adapter(cell, spec, find_base_model(cell, spec, result))
+        if cell and result and cell.adapter_config.exists():
+            loaded = load_as_trained(saved_cell(cell, result))
         else:
             own = ModelSpec(id=str(folder), trust_remote_code=is_trusted)
             loaded = load_full_model(own, fetch_model(own).model_copy(update={"takes_images": encoder is None}))

@@ -15,6 +15,7 @@ from lexp.results.units import show_bytes
 from lexp.sweep.catalog import select_sweeps
 from lexp.sweep.cleaning import KINDS, Spare, delete, find_spare, freed_bytes
 from lexp.utils.errors import InputError, suggestion
+from lexp.utils.locations import DEFAULT_OUTPUT_DIR
 from lexp.utils.printable import shell_command
 
 
@@ -57,7 +58,7 @@ def _find(options: argparse.Namespace) -> list[Spare]:
     else:
         cells = [cell for path in paths for cell in find_cells(path)]
     # Other sweeps may have a selected cell as their winner, or start from it.
-    projects = {*(cell.path.parent for cell in cells), *filter(Path.is_dir, [Path("multirun").resolve()])}
+    projects = {*(cell.path.parent for cell in cells), *filter(Path.is_dir, [DEFAULT_OUTPUT_DIR.resolve()])}
     is_whole = not is_filtered and not any(cell.path in paths for cell in cells)
     return find_spare(list(dict.fromkeys(cells)), sorted(projects), is_whole)
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from lexp.cli.output import remark, write_output
-from lexp.cli.selection import add_selection, selected_runs
+from lexp.cli.selection import add_selection, selected_paths
 from lexp.interop.base import FinishedCell
 from lexp.interop.exporting import export_files
 from lexp.interop.formats import FORMATS
@@ -12,6 +12,7 @@ from lexp.report.comparison import Comparison, damage_warnings
 from lexp.report.entries import Run
 from lexp.report.render import as_csv, as_markdown
 from lexp.results.labels import short_path
+from lexp.sweep.stored_runs import load_runs
 from lexp.utils.errors import InputError
 
 _TABLES = {"csv": as_csv, "markdown": as_markdown}
@@ -24,7 +25,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--format", choices=[*_TABLES, *FORMATS], required=True)
     parser.add_argument("--out", metavar="PATH", help="a file, or a folder for several; by default, standard output")
     options = parser.parse_intermixed_args(arguments)
-    runs, unreadable = selected_runs(options)
+    runs, unreadable = load_runs(selected_paths(options), options.name, options.sweep, options.source)
     damage = damage_warnings(runs, unreadable)
     for warning in damage:
         remark(f"Warning: {warning}")

@@ -17,6 +17,7 @@ from lexp.results.folder import cell_lock
 from lexp.sweep.backlog import deliver_backlog
 from lexp.tracking.forwarder import Forwarder
 from lexp.utils.errors import InputError
+from lexp.utils.locations import DEFAULT_OUTPUT_DIR
 
 
 def main(arguments: list[str]) -> int:
@@ -25,7 +26,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("paths", nargs="+", type=Path, metavar="FILE", help="files, or folders of them")
     parser.add_argument("--json", action="store_true", help="print the results as one JSON list")
     parser.add_argument("--name", default="lexp", help="the MLflow experiment (default: lexp)")
-    parser.add_argument("--output-dir", type=Path, default=Path("multirun"), metavar="FOLDER")
+    parser.add_argument("--output-dir", type=Path, default=DEFAULT_OUTPUT_DIR, metavar="FOLDER")
     options = parser.parse_intermixed_args(arguments)
     if not options.name:
         raise InputError("--name should not be empty.")

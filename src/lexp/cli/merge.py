@@ -6,8 +6,8 @@ from pathlib import Path
 
 from lexp.cli.output import remark, say
 from lexp.cli.selection import CELL_HELP, add_output_dir, cell_path
-from lexp.inference.find import find_base_model, finished_cell
-from lexp.inference.saved import form_of_cell
+from lexp.inference.find import finished_cell
+from lexp.inference.saved import form_of_cell, saved_cell
 from lexp.inputs import PROMPT_FILE
 from lexp.models.libraries import without_deepspeed
 from lexp.models.prequantised import BNB_FORMATS, stored_format
@@ -49,17 +49,17 @@ def main(arguments: list[str]) -> int:
         say(f"This cell trained the whole model, so there is nothing to merge. Copied it to {options.out}.")
         return 0
 
-    base = find_base_model(cell, spec, result)
-    stored = stored_format(spec.model, base)
+    saved = saved_cell(cell, result)
+    stored = stored_format(spec.model, saved.files)
     if stored in BNB_FORMATS and options.base == "original":
         raise InputError(
             f"model.id={spec.model.id} is stored in {stored}, and has no unrounded weights. Leave out --base."
         )
-    from lexp.inference.load import load_with_adapter, merge_cell, quiet_libraries
+    from lexp.inference.load import load_as_trained, merge_cell, quiet_libraries
 
     dtype = "fp32" if options.fp32 else spec.precision.dtype
     with quiet_libraries():
-        merged = merge_cell(cell, spec, base, dequantize=options.base == "dequantized", fp32=options.fp32)
+        merged = merge_cell(saved, dequantize=options.base == "dequantized", fp32=options.fp32)
         with atomic.replacing(out) as scratch:
             shutil.copytree(cell.weights, scratch, ignore=shutil.ignore_patterns(*_ADAPTER_FILES))
             with without_deepspeed():
@@ -72,7 +72,7 @@ def main(arguments: list[str]) -> int:
             del merged  # Before the base may be loaded again.
             name, before = _recorded_loss(spec, result)
             if before is None:
-                before = load_with_adapter(cell, spec, base).held_out_loss(cell.held_out_tokens)
+                before = load_as_trained(saved).held_out_loss(cell.held_out_tokens)
             say(f"{name}: {before:.4f} as trained, {after:.4f} merged ({after - before:+.4f}).")
             if after > before * (1 + _NOTABLE_LOSS_INCREASE) and (advice := _advice(spec, options.base, dtype)):
                 say(advice)

@@ -12,6 +12,7 @@ from lexp.tracking.store import is_databricks, is_server
 from lexp.tracking.tags import sweep_filter
 from lexp.tracking.ui import search_page
 from lexp.utils.errors import InputError
+from lexp.utils.locations import DEFAULT_OUTPUT_DIR
 from lexp.utils.printable import printable
 from lexp.utils.secrets import redact
 
@@ -64,7 +65,8 @@ def _where_to_look(forwarder: Forwarder) -> str:
         if output_dir is None or sweep is None:
             return f"{invocation()} ui"
         folder = short_path(output_dir)
-        return f"{invocation()} ui --sweep {sweep.id}" + f" --output-dir {shlex.quote(folder)}" * (folder != "multirun")
+        elsewhere = f" --output-dir {shlex.quote(folder)}" * (Path(folder) != DEFAULT_OUTPUT_DIR)
+        return f"{invocation()} ui --sweep {sweep.id}{elsewhere}"
     if sweep is None or not (found := list(filter(None, map(forwarder.experiment, sweep.names)))):
         return redact(uri)
     if is_databricks(uri):

@@ -7,7 +7,7 @@ from lexp.cli.output import deleted_experiments, remark, say
 from lexp.cli.selection import CELL_HELP, add_output_dir, cell_path
 from lexp.data.prompt_form import PromptForm
 from lexp.inference.find import finished_cell
-from lexp.inference.saved import find_saved, form_of_cell
+from lexp.inference.saved import form_of_cell, saved_cell
 from lexp.models.libraries import without_deepspeed
 from lexp.results.folder import CellFolder
 from lexp.results.labels import short_path
@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
     options, uri = parser.parse_args(arguments), tracking_uri()
     cell, result = finished_cell(cell_path(options.cell, options.output_dir).absolute())
     spec = keys.validate(result.spec)
-    form, saved = _prompt_form(cell, spec), find_saved(str(cell.path), {})
+    form, saved = _prompt_form(cell, spec), saved_cell(cell, result)
     for warning in form.warnings:
         remark(f"Warning: {warning}")
     run_id = _delivered_run(cell)

@@ -7,13 +7,13 @@ from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
 from lexp.cli.output import invocation, say, write_output
-from lexp.cli.selection import add_selection, selected_runs
+from lexp.cli.selection import add_selection, selected_paths
 from lexp.report.answer import answer, further_warnings, recommendation
 from lexp.report.commands import Invocation
-from lexp.report.comparison import Comparison, damage_warnings
 from lexp.report.page import render_page
 from lexp.report.render import print_table
 from lexp.spec.groups import Bytes
+from lexp.sweep.stored_runs import load_comparison
 from lexp.utils.errors import InputError
 
 
@@ -28,8 +28,7 @@ def main(arguments: list[str]) -> int:
     except ValidationError:
         raise InputError(f"--memory-limit {options.memory_limit} should be a size, such as 12GiB.") from None
 
-    runs, unreadable = selected_runs(options)
-    comparison = Comparison(runs, damage_warnings(runs, unreadable), unreadable)
+    comparison = load_comparison(selected_paths(options), options.name, options.sweep, options.source)
     started = Invocation(invocation(), selection=_selection(options, parser.get_default("paths")))
     write_output(options.out, render_page(comparison, limit, started, options.out.parent))
     warnings = [f"Warning: {warning}" for warning in further_warnings(comparison)]

@@ -3,29 +3,24 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lexp.cli.output import remark
 from lexp.cli.overrides import to_text
-from lexp.results.damage import left_out
-from lexp.results.folder import CellFolder
 from lexp.results.labels import short_path
 from lexp.spec.schema import Request
-from lexp.sweep.catalog import select
 from lexp.sweep.lookup import find_cell, is_hub_id
-from lexp.utils.errors import InputError
-from lexp.utils.locations import user_path
-
-if TYPE_CHECKING:
-    from lexp.report.entries import Run
+from lexp.utils.locations import DEFAULT_OUTPUT_DIR, user_path
 
 CELL_HELP = "a cell's folder, the start of its id, best (of the latest sweep) or NAME/best"
-_DEFAULT = Path("multirun")
 
 
 def add_output_dir(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--output-dir", type=Path, default=_DEFAULT, metavar="DIR", help="where the cells are; multirun by default"
+        "--output-dir",
+        type=Path,
+        default=DEFAULT_OUTPUT_DIR,
+        metavar="DIR",
+        help="where the cells are; multirun by default",
     )
 
 
@@ -38,27 +33,16 @@ def cell_path(text: str, output_dir: Path) -> Path:
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="*", type=Path, default=[_DEFAULT], metavar="PATH", help="folders, or CELLs")
+    parser.add_argument(
+        "paths", nargs="*", type=Path, default=[DEFAULT_OUTPUT_DIR], metavar="PATH", help="folders, or CELLs"
+    )
     parser.add_argument("--name", help="only the cells of sweeps with this name")
     parser.add_argument("--sweep", metavar="ID", help="only one sweep's cells: the start of its id, or latest")
     parser.add_argument("--source", help="only the imports of one format, such as peft, or lexp's own: lexp")
 
 
 def selected_paths(options: argparse.Namespace) -> list[Path]:
-    return [cell_path(str(path), _DEFAULT) for path in options.paths]
-
-
-def selected_runs(options: argparse.Namespace) -> tuple[list["Run"], list[CellFolder]]:
-    """The finished cells that `add_selection`'s arguments choose, and those whose result is damaged."""
-    from lexp.report.entries import Run
-
-    paths = selected_paths(options)
-    finished, damaged, sweep = select(paths, options.name, options.sweep, options.source)
-    if not finished:
-        where = f"sweep {sweep.record.id}" if sweep else ", ".join(map(str, paths))
-        raise InputError(" ".join([f"There is no finished cell in {where}.", *map(left_out, damaged)]))
-    runs = [Run(*cell) for cell in finished.items()]
-    return runs if sweep else sorted(runs, key=lambda run: run.result.started_at or 0), damaged
+    return [cell_path(str(path), DEFAULT_OUTPUT_DIR) for path in options.paths]
 
 
 class NamedCells:
@@ -91,7 +75,7 @@ class NamedCells:
     def _path(self, key: str, text: str, output_dir: Path) -> Path | None:
         if (text, output_dir) not in self._paths:
             # A sweep that writes to a new folder may start from a cell in the usual one.
-            where = output_dir if output_dir.is_dir() or not _DEFAULT.is_dir() else _DEFAULT
+            where = output_dir if output_dir.is_dir() or not DEFAULT_OUTPUT_DIR.is_dir() else DEFAULT_OUTPUT_DIR
             is_on_hub = key != "continue_from" and is_hub_id(text, where)
             found = None if is_on_hub else find_cell(text, where, self._command)
             if found and found.remark:

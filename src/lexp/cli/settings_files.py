@@ -10,11 +10,10 @@ from lexp.cli.output import remark
 from lexp.cli.overrides import experiment_names, experiment_text, option_name, parse_arguments
 from lexp.results.folder import CellFolder
 from lexp.results.labels import short_path
-from lexp.spec import keys
 from lexp.sweep.catalog import LATEST, find_sweep, list_sweeps
 from lexp.sweep.lookup import Found, find_cell, is_same_command
 from lexp.utils.errors import InputError
-from lexp.utils.locations import user_path
+from lexp.utils.locations import DEFAULT_OUTPUT_DIR, user_path
 
 _KEY = re.compile(r"[+~]*([\w.-]+|hydra/[\w/]+)=")
 
@@ -54,15 +53,16 @@ class SettingsFiles:
 
     def _find_cell(self, text: str) -> Path:
         """Look in the command's `output_dir`, and then in the usual one, since a cell may be repeated elsewhere."""
-        usual = Path(keys.fields()["output_dir"].default)
         typed = parse_arguments([word for word in self._settings if _key(word) == "output_dir"], self._folders)
-        output_dir = user_path(option_name(typed[0].values[0])) if typed else usual
+        output_dir = user_path(option_name(typed[0].values[0])) if typed else DEFAULT_OUTPUT_DIR
         try:
             found = self._look_up(text, output_dir)
         except InputError:
-            if not usual.is_dir() or (text == "best" and output_dir.is_dir() and list_sweeps([output_dir])):
+            if not DEFAULT_OUTPUT_DIR.is_dir() or (
+                text == "best" and output_dir.is_dir() and list_sweeps([output_dir])
+            ):
                 raise
-            found = self._look_up(text, usual)
+            found = self._look_up(text, DEFAULT_OUTPUT_DIR)
         if found.remark:
             remark(found.remark)
         return found.path

@@ -10,11 +10,12 @@ from lexp.results.finding import scan_cells
 from lexp.sweep.backlog import deliver_backlog
 from lexp.tracking.forwarder import Forwarder
 from lexp.utils.errors import InputError
+from lexp.utils.locations import DEFAULT_OUTPUT_DIR
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="lexp sync", description="Deliver to MLflow whatever results it lacks.")
-    parser.add_argument("paths", nargs="*", type=Path, default=[Path("multirun")], metavar="PATH")
+    parser.add_argument("paths", nargs="*", type=Path, default=[DEFAULT_OUTPUT_DIR], metavar="PATH")
     paths = parser.parse_args(arguments).paths
     for path in paths:
         if not path.is_dir():

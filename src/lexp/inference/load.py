@@ -27,7 +27,6 @@ from lexp.models.load import load_config, load_weights
 from lexp.models.new_tokens import with_new_tokens
 from lexp.models.quantize import dequantised
 from lexp.ops.forward import Forward
-from lexp.results.folder import CellFolder
 from lexp.spec.groups import HardwareSpec, ModelSpec, PrecisionSpec, Quantization
 from lexp.spec.schema import Spec
 from lexp.tasks.sft import CrossEntropy
@@ -42,28 +41,28 @@ class LoadedModel(NamedTuple):
         return losses_on(CrossEntropy(), Forward(self.model.eval(), self.placement), batches).mean
 
 
-def merge_cell(cell: CellFolder, spec: Spec, base: ModelFiles, *, dequantize: bool, fp32: bool = False) -> LoadedModel:
+def merge_cell(saved: SavedModel, *, dequantize: bool, fp32: bool = False) -> LoadedModel:
     """Merge a cell's adapter into its base. With `dequantize`, that is first quantised as in training and expanded."""
-    quantize = spec.quantization if dequantize else "none"
-    model, placement = _base(cell, spec, base, quantize)
+    assert saved.spec is not None
+    placement = _where_trained(saved.spec)
+    model = _load_base(saved, placement, saved.spec.quantization if dequantize else "none")
     changes = {}
     if getattr(model, "is_quantized", False):
         # OLoRA trained on what it left of the base, quantised again.
-        if init_of(PeftConfig.from_pretrained(cell.weights)) == "olora":
-            model, changes = with_adapter(model, cell.weights).unload(), {"init_lora_weights": True}
+        if init_of(PeftConfig.from_pretrained(saved.folder)) == "olora":
+            model, changes = with_adapter(model, saved.folder).unload(), {"init_lora_weights": True}
         model = dequantised(model, placement.compute_dtype)
     if fp32:
         model, placement = model.float(), Placement(placement.device)
-    model = merged(model, cell.weights, **changes)
-    if (cell.weights / GENERATION_CONFIG_NAME).exists():
-        model.generation_config = GenerationConfig.from_pretrained(cell.weights)
+    model = merged(model, saved.folder, **changes)
+    if (saved.folder / GENERATION_CONFIG_NAME).exists():
+        model.generation_config = GenerationConfig.from_pretrained(saved.folder)
     return LoadedModel(model, placement)
 
 
-def load_with_adapter(cell: CellFolder, spec: Spec, base: ModelFiles) -> LoadedModel:
-    check_saved_init(PeftConfig.from_pretrained(cell.weights), cell.weights)
-    model, placement = _base(cell, spec, base, spec.quantization)
-    return LoadedModel(as_trained(model, cell.weights), placement)
+def load_as_trained(saved: SavedModel) -> LoadedModel:
+    assert saved.spec is not None
+    return load_saved(saved, _where_trained(saved.spec), saved.spec.quantization)
 
 
 def load_full_model(model: ModelSpec, files: ModelFiles) -> LoadedModel:
@@ -76,13 +75,10 @@ def load_full_model(model: ModelSpec, files: ModelFiles) -> LoadedModel:
 
 def load_saved(saved: SavedModel, placement: Placement, quantize: Quantization) -> LoadedModel:
     """Load any model, with its adapter if it has one, in evaluation mode."""
-    folder = saved.random_base or saved.files.folder
-    assert folder is not None
-    config, trained = load_config(saved.model, saved.files), bool(saved.spec and saved.spec.method.trains_base)
-    model = load_weights(saved.model, folder, config, placement, trained=trained, quantize=quantize)
+    model = _load_base(saved, placement, quantize)
     if saved.is_adapter:
         check_saved_init(PeftConfig.from_pretrained(saved.folder), saved.folder)
-        model = as_trained(with_new_tokens(model, saved.model, saved.files), saved.folder)
+        model = as_trained(model, saved.folder)
     return LoadedModel(model.eval(), placement)
 
 
@@ -93,15 +89,19 @@ def on_this_machine(hardware: HardwareSpec, precision: PrecisionSpec) -> tuple[D
     return device, Placement(torch.device(device.kind), DTYPES[precision.dtype], precision.mixed)
 
 
-def _base(cell: CellFolder, spec: Spec, base: ModelFiles, quantize: Quantization) -> LoadedModel:
-    """Load the base on the kind of device that it was trained on, or on the CPU if this machine has none."""
+def _where_trained(spec: Spec) -> Placement:
+    """The kind of device that a cell was trained on, or the CPU if this machine has none."""
     kind = spec.hardware.kind if backend_of(spec.hardware.kind).count() else "cpu"
-    placement = Placement(torch.device(kind), DTYPES[spec.precision.dtype])
-    folder = base.folder if spec.model.pretrained else cell.random_base
+    return Placement(torch.device(kind), DTYPES[spec.precision.dtype])
+
+
+def _load_base(saved: SavedModel, placement: Placement, quantize: Quantization) -> Any:
+    """Load a whole model, or the base of an adapter."""
+    folder = saved.random_base or saved.files.folder
     assert folder is not None
-    config = load_config(spec.model, base)
-    model = load_weights(spec.model, folder, config, placement, trained=False, quantize=quantize)
-    return LoadedModel(with_new_tokens(model, spec.model, base), placement)
+    config, trained = load_config(saved.model, saved.files), bool(saved.spec and saved.spec.method.trains_base)
+    model = load_weights(saved.model, folder, config, placement, trained=trained, quantize=quantize)
+    return with_new_tokens(model, saved.model, saved.files) if saved.is_adapter else model
 
 
 @contextmanager

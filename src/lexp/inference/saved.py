@@ -81,9 +81,9 @@ def form_of_cell(cell: CellFolder, spec: Spec) -> PromptForm | None:
 def find_saved(name: str, changes: Mapping[str, Any]) -> SavedModel:
     """`changes` are `model.*` settings for a model that is no cell."""
     path = user_path(name)
-    owner = CellFolder(path.parent if path.name in ("weights", "result.json") else path)
+    owner = CellFolder.holding(path)
     if any(each.exists() for each in (owner.result_file, owner.progress_file)):
-        return _of_cell(name, *finished_cell(path))
+        return saved_cell(*finished_cell(path), name)
     if path.exists() and not any((path / file).exists() for file in ("config.json", "adapter_config.json")):
         raise InputError(f"{name} is neither a cell nor a model: it has no result.json or config.json.")
     try:
@@ -111,8 +111,9 @@ def _of_adapter(name: str, changes: Mapping[str, Any]) -> SavedModel:
     return SavedModel(name, adapter.folder, model, files)
 
 
-def _of_cell(name: str, cell: CellFolder, result: Result) -> SavedModel:
-    spec = keys.validate(result.spec)
+def saved_cell(cell: CellFolder, result: Result, name: str = "") -> SavedModel:
+    """What a finished cell trained. `name` is what the user called it."""
+    spec, name = keys.validate(result.spec), name or str(cell.path)
     if cell.adapter_config.exists():
         return SavedModel(name, cell.weights, spec.model, find_base_model(cell, spec, result), cell, result, spec)
     kept = spec.model.model_dump(include={"name", "config", "trust_remote_code"})

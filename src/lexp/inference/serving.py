@@ -13,7 +13,6 @@ from lexp.data.tokenise import TextEncoder
 from lexp.inference.load import load_full_model, merge_cell
 from lexp.inference.saved import SavedModel
 from lexp.inputs import ModelFiles
-from lexp.results.folder import CellFolder
 from lexp.results.record import Result
 from lexp.tracking.registry import Servable
 from lexp.utils.errors import InputError
@@ -57,11 +56,11 @@ def servable(saved: SavedModel, form: PromptForm, fp32: bool, warn: Callable[[st
 
 
 def _whole_model(saved: SavedModel, result: Result, fp32: bool) -> Any:
-    cell, spec = CellFolder(saved.folder.parent), saved.spec
+    spec = saved.spec
     assert spec is not None
     if saved.is_adapter:
         try:
-            model = merge_cell(cell, spec, saved.files, dequantize=True, fp32=fp32).model
+            model = merge_cell(saved, dequantize=True, fp32=fp32).model
         except InputError as why:
             raise InputError(f"A registered model has its adapter merged in. {why}") from None
     else:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from lexp.report.entries import LR_KEYS, Run
 from lexp.results.labels import short_path
 from lexp.spec.keys import flatten
+from lexp.utils.locations import DEFAULT_OUTPUT_DIR
 from lexp.utils.printable import shell_command
 from lexp.utils.secrets import redact_overrides
 
@@ -66,7 +67,7 @@ def training_command(run: Run, trained: Run, siblings: Sequence[Run], invocation
 def show_command(run: Run, invocation: Invocation) -> str:
     """Build `lexp show` for a cell. Its id finds it only below `multirun`, in a folder that was not renamed."""
     path = run.folder.path
-    has_id = path.name.endswith(f"-{run.result.cell}") and path.is_relative_to(Path("multirun").resolve())
+    has_id = path.name.endswith(f"-{run.result.cell}") and path.is_relative_to(DEFAULT_OUTPUT_DIR.resolve())
     return invocation.command(["show", run.result.cell if has_id else short_path(path)])
 
 

@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
 
 from lexp.report.costs import add_scaling_efficiency, cost_leaders, device_count, mfu_peaks_differ, ranked
-from lexp.report.entries import OWN_SOURCE, Entry, Run, collapse_seeds, load_cells, untrained_rows
+from lexp.report.entries import OWN_SOURCE, Entry, Run, collapse_seeds, untrained_rows
 from lexp.report.lr_tuning import abridged, group_settings, tuning_warnings, untuned_settings
 from lexp.report.measures import ONLY_IF_MEASURED, TABLE_METRICS, depends_on_loss, is_foreign
 from lexp.report.preferences import length_warnings, preference_warnings
@@ -269,11 +268,6 @@ def _why_tasks_differ(entries: Sequence[Entry], quality: str) -> str | None:
     if quality != "accuracy" and len({meaning_of(entry.first) for entry in entries}) > 1:
         return "these cells have different tasks, or settings of a task, whose held-out losses mean different things"
     return None
-
-
-def load_comparison(paths: Sequence[Path]) -> Comparison:
-    runs, unreadable = load_cells(paths)
-    return Comparison(runs, damage_warnings(runs, unreadable), unreadable)
 
 
 def damage_warnings(runs: Sequence[Run], unreadable: Sequence[CellFolder] = ()) -> list[str]:

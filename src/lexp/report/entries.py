@@ -11,8 +11,7 @@ from lexp.report.measures import LIMITED
 from lexp.report.questions import OVERALL, Sample, is_on_questions, sample_of
 from lexp.report.statistics import Estimate
 from lexp.results import lines
-from lexp.results.damage import damaged_files, left_out
-from lexp.results.finding import scan_cells
+from lexp.results.damage import damaged_files
 from lexp.results.folder import CellFolder
 from lexp.results.labels import distinguishing, label, typed_settings
 from lexp.results.pace import speed_noise, uneven_pace
@@ -20,7 +19,6 @@ from lexp.results.ranking import LOSS, PREFERENCE, Criterion, criterion_of, mean
 from lexp.results.record import Baseline, Pause, Result, Scores
 from lexp.spec.keys import SAME_RESULT, flat_settings
 from lexp.utils.digest import digest
-from lexp.utils.errors import InputError
 
 OWN_SOURCE = "lexp"
 LR_KEYS = ("lr", "lr_scale")
@@ -219,15 +217,6 @@ class Entry:
         if self.first.status == "failed" and not self.first.source:
             error = f"{error} Log: {self.runs[0].folder.log_file}"
         return list(dict.fromkeys([*([error] if error else []), *(n for run in self.runs for n in run.result.notes)]))
-
-
-def load_cells(paths: Sequence[Path]) -> tuple[list[Run], list[CellFolder]]:
-    """Return the finished cells in order of their start, and the cells whose result is damaged."""
-    finished, damaged = scan_cells(paths)
-    if not finished:
-        why = map(left_out, damaged)
-        raise InputError(" ".join([f"There is no finished cell in {', '.join(map(str, paths))}.", *why]))
-    return sorted((Run(*cell) for cell in finished.items()), key=lambda run: run.result.started_at or 0), damaged
 
 
 def collapse_seeds(runs: Iterable[Run]) -> list[Entry]:

@@ -22,14 +22,13 @@ from lexp.report.table import BEST, OVER, TextTable, build_table, lr_caption, lr
 from lexp.results.metrics import METRICS, PREFERENCE_ERROR
 from lexp.results.ranking import ranking_columns
 from lexp.results.record import SEARCH_COLUMNS, search_columns
-from lexp.utils.printable import printable
+from lexp.utils.printable import escape_markdown, printable
 
 _EVIDENCE = ("lr_untuned", "diverged_seeds", "more_examples", "more_seeds")
 _EXPORTED_HEADINGS = {measure_of(LIMITED).title: "most memory held"}
 _DISPENSABLE = ("model_tflops", "eval_loss_before", f"{PREFERENCE_ERROR}_before", "trainable_params", "mfu", MEMORY)
 """The columns that a narrow terminal does without, in the order that it gives them up."""
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_MARKDOWN = re.compile(r"[\\`*|<>&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])")
 
 
 def as_csv(comparison: Comparison) -> str:
@@ -103,7 +102,7 @@ def as_markdown(comparison: Comparison) -> str:
     content = build_table(comparison, comparison.metrics)
 
     def line(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(map(_escape_markdown, cells))} |"
+        return f"| {' | '.join(map(escape_markdown, cells))} |"
 
     def drawn(table: TextTable | SideTable) -> str:
         rule = "|" + "---|" * len(table.text_headings) + "---:|" * len(table.number_headings)
@@ -112,17 +111,13 @@ def as_markdown(comparison: Comparison) -> str:
         return "\n".join([line(table.text_headings + headings), rule, *body])
 
     remarks = [*content.legend, *content.footnotes, *(f"Warning: {warning}" for warning in comparison.warnings)]
-    parts = [drawn(content), *map(_escape_markdown, remarks)]
+    parts = [drawn(content), *map(escape_markdown, remarks)]
     for side in side_tables(comparison):
-        parts += [_escape_markdown(side.caption), drawn(side)]
+        parts += [escape_markdown(side.caption), drawn(side)]
     if lr_table := lr_rows(comparison):
         head = [line(["setting", *[""] * (len(lr_table[0]) - 1)]), "|---|---|" + "---:|" * (len(lr_table[0]) - 2)]
-        parts += [_escape_markdown(lr_caption(comparison)), "\n".join([*head, *map(line, lr_table)])]
+        parts += [escape_markdown(lr_caption(comparison)), "\n".join([*head, *map(line, lr_table)])]
     return "\n\n".join(parts) + "\n"
-
-
-def _escape_markdown(text: str) -> str:
-    return _MARKDOWN.sub(r"\\\g<0>", printable(" ".join(text.split())))
 
 
 def print_table(comparison: Comparison, console: Console, limit: int | None = None) -> None:

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from lexp.spec import groups
 from lexp.spec.groups import Bytes, Count, NonNegative, Positive, Seconds, Section, Seed, setting
 from lexp.spec.trainer import TrainerSpec
+from lexp.utils.locations import DEFAULT_OUTPUT_DIR
 
 
 def _names_a_class(settings: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -125,7 +126,7 @@ class Spec(Section):
     tags: Annotated[dict[str, str], BeforeValidator(_as_tags)] = setting(
         {}, "Tags for the MLflow run, such as `tags.team=nlp`."
     )
-    output_dir: str = setting("multirun", "Where cells go.")
+    output_dir: str = setting(str(DEFAULT_OUTPUT_DIR), "Where cells go.")
     objective: str = setting(
         "auto", "The metric returned to Hydra's sweepers; `auto` is the one that `lr` is tuned on."
     )

@@ -16,7 +16,7 @@ from lexp.results.record import Result
 from lexp.spec import keys
 from lexp.spec.schema import Spec
 from lexp.train.card_code import usage_code
-from lexp.utils.printable import printable
+from lexp.utils.printable import escape_markdown
 
 CARD_FILE = "README.md"
 _START, _END = "<!-- lexp merge rewrites from here -->", "<!-- lexp merge rewrites up to here -->"
@@ -51,7 +51,7 @@ def model_card(result: Result, form: PromptForm | None, folder: Path, merged_in:
     """Describe the weights in `folder`. `merged_in` names a merged model's dtype."""
     spec = keys.validate(result.spec)
     sections = [
-        f"# {_plain(_title(spec))}",
+        f"# {escape_markdown(_title(spec))}",
         _usage(result, spec, form, folder, merged_in),
         *(["## Prompt", *_prompt(form)] if form else []),
         "## Data",
@@ -60,7 +60,7 @@ def model_card(result: Result, form: PromptForm | None, folder: Path, merged_in:
         *_results(result),
         "## Settings",
         _fenced(yaml.safe_dump(_settings(result, spec), sort_keys=False, allow_unicode=True).strip(), "yaml"),
-        _plain(_made_with(result)),
+        escape_markdown(_made_with(result)),
     ]
     metadata = _metadata(result, spec, is_adapter=_is_adapter(folder))
     return f"---\n{metadata.to_yaml()}\n---\n\n" + "\n\n".join(sections) + "\n"
@@ -120,7 +120,7 @@ def _title(spec: Spec) -> str:
 
 
 def _usage(result: Result, spec: Spec, form: PromptForm | None, folder: Path, merged_in: str | None) -> str:
-    base, revision = _plain(_named(spec.model.id or "")), _hub_revision(result, spec)
+    base, revision = escape_markdown(_named(spec.model.id or "")), _hub_revision(result, spec)
     if not spec.model.pretrained:
         base = "a randomly initialised model"
     elif revision:
@@ -254,12 +254,8 @@ def _public(value: Any, key: str = "") -> Any:
     return _named(value) if key.endswith(_PATH_KEYS) or value.startswith(("/", "~", "file:")) else value
 
 
-def _plain(text: str) -> str:
-    return re.sub(r"[\\`*|<>&~$\[\]]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
-
-
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(map(_plain, row))} |" for row in (headings, *rows)]
+    lines = [f"| {' | '.join(map(escape_markdown, row))} |" for row in (headings, *rows)]
     return "\n".join([lines[0], "|" + "---|" * len(headings), *lines[1:]])
 
 

@@ -1,10 +1,11 @@
-"""The locations of the built-in config and the cache."""
+"""The locations of the built-in config, the results and the cache."""
 
 import os
 import tempfile
 from functools import cache
 from pathlib import Path
 
+DEFAULT_OUTPUT_DIR = Path("multirun")
 SPARE_CACHE = ".lexp_cache"
 """The cache in the current folder, used if the home folder is read-only, as on many clusters."""
 
