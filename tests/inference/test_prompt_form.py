@@ -12,8 +12,9 @@ from lexp.data.tokenise import TextEncoder, load_tokens
 from lexp.inputs import ModelFiles
 from lexp.models.tokenizer import byte_tokenizer
 from support.chat_templates import real_tokenizer
+from support.checkpoints import save_checkpoint
 from support.corpora import spec_with
-from support.saved import chat
+from support.saved import chat, chats, write_rows
 from support.specs import asked
 
 
@@ -88,3 +89,23 @@ def test_a_saved_form_hides_secrets_with_a_warning_and_keeps_a_tools_schema(tmp_
     PromptForm(kind="chat", system="Call https://me:hunter22@example.org/api").save(tmp_path)
     assert "hunter22" not in (tmp_path / "prompt.json").read_text()
     assert "answers may differ" in saved_form(tmp_path).warnings[0]
+
+
+@pytest.mark.parametrize("method", ["dora", "full"])
+def test_bare_prompts_after_chats_are_warned_of_and_each_remedy_works(project, method):
+    write_rows(project, "chats.jsonl", chats(range(12)))
+    save_checkpoint(project.path / "base", "llama")
+    short = "steps=1 data.eval_size=2"
+    project.succeed(f"{short} model.id=base method={method} name=sft data.path=chats.jsonl")
+    start = "model.id=sft/best"
+    if method != "full":
+        start = project.lexp(f"{short} {start}").err.partition("To train it further, write: ")[2]
+
+    for column, kind in (("prompt", "prompt"), ("instruction", "chat")):
+        pairs = ({column: f"{n}?", "chosen": f"{n}!", "rejected": "No."} for n in range(12))
+        write_rows(project, f"{column}.jsonl", pairs)
+        ran = project.succeed(f"{short} {start} task=dpo data.path={column}.jsonl")
+        cell = project.cell(f"data.path={column}.jsonl")
+        assert saved_form(cell.path / "weights").kind == kind
+        for said in (ran.err, " ".join(cell.result["notes"])):
+            assert ("get no chat template" in said) == (kind == "prompt")

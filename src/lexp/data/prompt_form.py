@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from os.path import commonprefix
 from pathlib import Path
@@ -20,7 +21,7 @@ from lexp.data.row_parts import PLACEHOLDER, fill_template
 from lexp.data.task_rows import read_for_task
 from lexp.data.token_files import are_token_files
 from lexp.data.tokenise import TextEncoder
-from lexp.inputs import PROMPT_FILE, DataFile, DataFiles
+from lexp.inputs import PROMPT_FILE, DataFile, DataFiles, Inputs
 from lexp.results import atomic
 from lexp.spec.schema import Spec
 from lexp.utils.errors import InputError
@@ -110,6 +111,20 @@ def training_form(spec: Spec, files: DataFiles) -> PromptForm:
     ranked = sorted(zip(weights, sources or [(spec, files.train)], strict=True), key=lambda each: -each[0])
     forms = (form_of_files(*source) for weight, source in ranked if weight)
     return next((form for form in forms if form.kind != "text"), PromptForm(kind="text"))
+
+
+def dropped_chat_warnings(spec: Spec, inputs: Inputs) -> list[str]:
+    """Warn if a model that lexp trained on chats now trains on bare prompts, as a file's column names may decide."""
+    start = inputs.adapter.folder if inputs.adapter else inputs.model.folder if spec.model.pretrained else None
+    if start is None or spec.data.template or spec.task.classifies:
+        return []
+    with suppress(InputError):
+        if (earlier := saved_form(start)) and (earlier.kind, training_form(spec, inputs).kind) == ("chat", "prompt"):
+            return [
+                "The starting model was trained on chats, but these prompts get no chat template. To keep it, call "
+                "their column 'instruction', or write them as messages."
+            ]
+    return []
 
 
 def form_of_files(spec: Spec, files: Sequence[DataFile]) -> PromptForm:

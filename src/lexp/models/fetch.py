@@ -11,6 +11,7 @@ from lexp.spec.groups import ModelSpec, VisionSpec
 from lexp.utils.digest import digest
 from lexp.utils.errors import InputError
 from lexp.utils.locations import user_path
+from lexp.utils.printable import shell_command
 
 _CONFIG_AND_TOKENIZER = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _RARE_VOCABULARIES = ["bpe.codes", "*.spm", "prophetnet.tokenizer"]
@@ -97,7 +98,7 @@ def _local(model: ModelSpec, folder: Path) -> ModelFiles:
     if (CellFolder(folder).weights).is_dir() and not (folder / "config.json").exists():
         folder = CellFolder(folder).weights
     if (folder / _ADAPTER[0]).is_file():
-        raise InputError(f"model.id={model.id} is an adapter. Give it as model.adapter, and its base as model.id.")
+        raise InputError(f"model.id={model.id} is an adapter. {_how_to_start_from(model.id, folder)}")
     if not (folder / "config.json").is_file():
         raise InputError(f"model.id={model.id} should be a folder with a config.json, as save_pretrained writes.")
     weights = [file for patterns in _WEIGHT_FORMATS for file in _matching(folder, patterns) if model.pretrained]
@@ -106,6 +107,15 @@ def _local(model: ModelSpec, folder: Path) -> ModelFiles:
     files = _matching(folder, _patterns(model)) + weights + _matching(folder, [PROJECTION_FILE] * model.pretrained)
     pins = pin(files)
     return ModelFiles(folder=folder, revision=f"local-{_content_hash(pins)}", pins=pins)
+
+
+def _how_to_start_from(given: str | None, adapter: Path) -> str:
+    result = CellFolder.holding(adapter).result()
+    if result is None or not result.spec.get("model", {}).get("pretrained"):
+        return "Give it as model.adapter, and its base as model.id."
+    base, method = result.spec["model"]["id"], result.spec["method"]["name"]
+    settings = [f"model.id={base}", f"model.adapter={given}", f"method={method}"]
+    return f"To train it further, write: {shell_command(settings)}"
 
 
 def fetch_adapter(where: str, with_tokenizer: bool = False) -> Adapter:

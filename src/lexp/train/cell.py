@@ -11,6 +11,7 @@ from lexp.callbacks import FlopsMonitor, MemoryMonitor, PowerMonitor, Throughput
 from lexp.callbacks.memory import optimizer_bytes
 from lexp.callbacks.monitor import log_metrics
 from lexp.data.batches import Steps, with_images
+from lexp.data.prompt_form import dropped_chat_warnings
 from lexp.devices.allocator import keep_freed_memory
 from lexp.devices.memory import ResidentMemory, limit_memory, spill_threshold
 from lexp.devices.precision import Placement
@@ -71,7 +72,7 @@ def _train(job: Job, status: CellStatus) -> None:
     status.draft.environment |= conditions(job, corpus, evaluator) | {"budget": steps.budget}
     for note in corpus.warnings() + steps.warnings() + stored_format_notes(spec, job.inputs.model) + caveats(spec):
         status.draft.note(note)
-    for note in unseen_token_warnings(spec, corpus.train, tokenizer):
+    for note in unseen_token_warnings(spec, corpus.train, tokenizer) + dropped_chat_warnings(spec, job.inputs):
         status.draft.note(note)
 
     status.enter(Phase.LOADING)

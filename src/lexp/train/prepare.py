@@ -6,6 +6,7 @@ import torch
 
 from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus
+from lexp.data.prompt_form import dropped_chat_warnings
 from lexp.devices.backend import backend_of
 from lexp.devices.peak import peak_tflops
 from lexp.devices.precision import Placement
@@ -67,6 +68,7 @@ def _prepare(job: Job) -> Prepared:
         warnings=corpus.warnings()
         + Steps(corpus.train, spec).warnings()
         + _adapter_warnings(job)
+        + dropped_chat_warnings(spec, job.inputs)
         + check_own_schedule(spec, Steps(corpus.train, spec).planned)
         + unseen_token_warnings(spec, corpus.train, tokenizer)
         + (evaluator.warnings() if evaluator else [])
