@@ -113,8 +113,10 @@ def why_not_reloaded(project, cell):
 
 
 def lr_scale(label):
-    """A high rate moves the loss by more than rounding does, so that unsaved weights show. SGD would overflow fp16."""
-    return 0.1 if "optimizer=sgd precision=fp16_mixed" in label else 10
+    """A high rate moves the loss by more than rounding does, so that unsaved weights show. Some overflow fp16."""
+    if "optimizer=sgd precision=fp16_mixed" in label:
+        return 0.1
+    return 1 if label.startswith("method=unilora") and "precision=fp16_mixed" in label else 10
 
 
 def run(project, chosen):
