@@ -104,8 +104,9 @@ def test_bare_prompts_after_chats_are_warned_of_and_each_remedy_works(project, m
     for column, kind in (("prompt", "prompt"), ("instruction", "chat")):
         pairs = ({column: f"{n}?", "chosen": f"{n}!", "rejected": "No."} for n in range(12))
         write_rows(project, f"{column}.jsonl", pairs)
-        ran = project.succeed(f"{short} {start} task=dpo data.path={column}.jsonl")
+        command = f"{short} {start} task=dpo data.path={column}.jsonl"
+        previewed, ran = project.succeed(f"preview {command}"), project.succeed(command)
         cell = project.cell(f"data.path={column}.jsonl")
         assert saved_form(cell.path / "weights").kind == kind
-        for said in (ran.err, " ".join(cell.result["notes"])):
+        for said in (previewed.out, ran.err, " ".join(cell.result["notes"])):
             assert ("get no chat template" in said) == (kind == "prompt")

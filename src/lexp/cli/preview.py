@@ -16,6 +16,7 @@ from lexp.cell.resolve import with_tokens_of
 from lexp.cli.compose import add_config_flags, composing
 from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus, Split
+from lexp.data.prompt_form import dropped_chat_warnings
 from lexp.data.sides import SideStore
 from lexp.data.store import Tokens
 from lexp.inputs import Inputs
@@ -41,7 +42,7 @@ def main(arguments: list[str]) -> int:
             raise InputError("lexp preview shows one setting at a time. Give each key one value.")
         spec = composer.requests(composer.jobs()[:1])[0].spec
 
-    corpus, tokenizer = _load(spec)
+    corpus, tokenizer, inputs = _load(spec)
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(Text(printable(f"Data {spec.data.title}: {corpus.summary()}.", keep="\n")))
     shown = "Token ids" if tokenizer is None else f"Tokenizer of {spec.model.id or spec.model.name}"
@@ -56,16 +57,16 @@ def main(arguments: list[str]) -> int:
     console.print()
     console.print(_lengths(corpus), soft_wrap=False)
     warnings = corpus.warnings(_MAX_ROWS_NAMED) + (Steps(corpus.train, spec).warnings() if spec.data.weights else [])
-    for warning in warnings:
+    for warning in warnings + dropped_chat_warnings(spec, inputs):
         console.print(plain(f"Warning: {warning}"), style="yellow")
     if not any(split.truncation_warnings(spec.seq_len, 0) for split in corpus.parts):
         console.print(f"No row is cut or dropped at seq_len={spec.seq_len}.")
     return 0
 
 
-def _load(spec: Spec) -> tuple[Corpus, Any]:
-    if spec.model.adapter:
-        spec = spec.model_copy(update={"model": with_tokens_of(fetch_adapter(spec.model.adapter), spec.model)})
+def _load(spec: Spec) -> tuple[Corpus, Any, Inputs]:
+    if adapter := fetch_adapter(spec.model.adapter) if spec.model.adapter else None:
+        spec = spec.model_copy(update={"model": with_tokens_of(adapter, spec.model)})
     finder = InputFinder(fetch=lambda model, text: fetch_model(model.model_copy(update={"pretrained": False}), text))
     files = finder.model(spec)  # No weights are needed.
     data = finder.data(spec.with_own_vision(files.takes_images))
@@ -73,8 +74,8 @@ def _load(spec: Spec) -> tuple[Corpus, Any]:
     from lexp.tasks.build import task_for
 
     tokenizer = cache(partial(load_tokenizer, spec.model, files))
-    inputs = Inputs(model=files, encoder=fetch_encoder(spec.vision, with_weights=False), **dict(data))
-    return task_for(spec).examples(spec, inputs, tokenizer), tokenizer() if files.has_tokenizer else None
+    inputs = Inputs(model=files, adapter=adapter, encoder=fetch_encoder(spec.vision, with_weights=False), **dict(data))
+    return task_for(spec).examples(spec, inputs, tokenizer), tokenizer() if files.has_tokenizer else None, inputs
 
 
 def _side_name(preferred: bool, sides: int, spec: Spec) -> str:
