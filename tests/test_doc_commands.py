@@ -11,6 +11,7 @@ from PIL import Image
 from lexp.cli.compose import Composer
 from lexp.cli.main import SUBCOMMANDS
 from support import foreign
+from support.checkpoints import save_checkpoint
 from support.results import write_cell
 
 pytestmark = pytest.mark.slow
@@ -82,6 +83,28 @@ def test_a_command(project, monkeypatch, command):
     write_files(project, command)
     ran = project.succeed(at_tiny_size(command, project))
     assert ran.out or ran.err or (project.path / command.rpartition("--out ")[2]).stat().st_size
+
+
+def test_the_worked_example_runs_in_order_and_registers_the_model_that_answered(project, capsys):
+    page = (ROOT / "docs/example.md").read_text()
+    chat, pair = re.findall(r"```json\n(.*)", page)
+    for name, line, numbers in (("chats", chat, range(12)), ("pairs", pair, range(12)), ("new", chat, range(12, 16))):
+        project.write(f"{name}.jsonl", "".join(line.replace("2 + 2", f"{n} + 2") + "\n" for n in numbers))
+    save_checkpoint(project.path / "base", "llama")
+    smaller = {"HuggingFaceTB/SmolLM2-135M-Instruct": "base", "method=lora,full lr=auto": "method=full lr=0.003,0.01"}
+    smaller["name=sft"] = "name=sft steps=30"
+    printed = {}
+    for command in re.findall(r"(?m)^lexp (.*)", page):
+        for large, small in smaller.items():
+            command = command.replace(large, small)
+        ran = project.succeed(command)
+        assert "get no chat template" not in ran.err
+        printed[command.split()[0]] = ran.out
+    capsys.readouterr()
+    exec(page.split("```python\n")[1].split("```")[0], {})
+    served = capsys.readouterr().out.strip()
+    assert served
+    assert printed["chat"].strip().startswith(served)  # It allows a longer answer.
 
 
 def test_the_example_experiment_has_its_six_cells(project):

@@ -113,7 +113,7 @@ def why_not_reloaded(project, cell):
 
 
 def lr_scale(label):
-    """A high rate moves the loss by more than rounding does, so that unsaved weights show. Some overflow fp16."""
+    """A high `lr` moves the loss by more than rounding does, so that unsaved weights show. Some overflow fp16."""
     if "optimizer=sgd precision=fp16_mixed" in label:
         return 0.1
     return 1 if label.startswith("method=unilora") and "precision=fp16_mixed" in label else 10
