@@ -54,10 +54,10 @@ def assert_same_training(cell, reference, tolerance=1e-4):
         assert cell.metrics[key] == pytest.approx(reference.metrics[key], rel=tolerance)
 
 
-def on_both(project, settings):
+def on_both(project, settings, tolerance=1e-4):
     project.succeed(f"-m {TINY} {SHORT} hardware=auto,cpu precision=fp32 {settings}")
     cells = project.cell("hardware=auto"), project.cell("hardware=cpu")
-    assert_same_training(*cells)
+    assert_same_training(*cells, tolerance)
     return cells
 
 
@@ -155,11 +155,20 @@ def test_mixed_precision_stays_near_fp32(project, method):
     project.succeed(f"-m {TINY} method={method} precision=auto,fp16_mixed")
     project.succeed(f"{TINY} method={method} hardware=cpu")
     assert project.cell("precision=auto").result["spec"]["precision"]["name"] == "bf16_mixed"
+    tolerance = 1e-2 if method == "qlora" else 5e-3  # Weights that are rounded first fall into other 4-bit codes.
     for precision in ("auto", "fp16_mixed"):
-        assert_same_training(project.cell(f"precision={precision}"), project.cell("hardware=cpu"), tolerance=5e-3)
+        assert_same_training(project.cell(f"precision={precision}"), project.cell("hardware=cpu"), tolerance)
 
 
-@pytest.mark.parametrize("settings", ["method=lora", "method=prefix_tuning", "method=prompt_tuning", "memory=offload"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "method=lora",
+        "method=prefix_tuning",
+        "method=prompt_tuning",
+        "memory=offload memory.offload=[activations,optimizer,gradients,weights]",
+    ],
+)
 @pytest.mark.sampled(1)
 def test_generation_gives_the_cpus_answers(project, settings):
     cell, reference = on_both(project, f"{settings} scorer=exact_match eval_every=1 generation.max_new_tokens=3")
@@ -169,9 +178,16 @@ def test_generation_gives_the_cpus_answers(project, settings):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("setting", ["fast=false", "memory=recompute", "memory=lean", "quantize=int8"])
+@pytest.mark.parametrize("setting", ["fast=false", "memory=recompute", "memory=lean"])
 def test_each_memory_option_gives_the_cpus_losses(project, setting):
     on_both(project, setting)
+
+
+@pytest.mark.exhaustive
+def test_an_int8_base_scores_as_on_the_cpu_and_trains_nearly_so(project):
+    """On a CPU, bitsandbytes rounds activations to int8 only in evaluation."""
+    cell, reference = on_both(project, "quantize=int8", tolerance=2e-3)
+    assert cell.metrics["eval_loss_before"] == pytest.approx(reference.metrics["eval_loss_before"], rel=1e-4)
 
 
 @pytest.mark.exhaustive
@@ -188,10 +204,17 @@ def test_calibration_whole_modules_and_new_tokens_give_the_cpus_losses(project, 
 
 @pytest.mark.exhaustive
 def test_every_method_gives_the_cpus_losses(project):
-    methods = [name for name in ConfFolders().options("method") if name not in ("lora", "qlora", "full", "peft")]
+    need_sparse_kernels, draw_on_the_device = ("frod", "shira"), ("adamss", "adaption_prompt", "pvera")
+    left_out = ("lora", "qlora", "full", "peft", *need_sparse_kernels)
+    methods = [name for name in ConfFolders().options("method") if name not in left_out]
     project.succeed(f"-m {TINY} {SHORT} hardware=auto,cpu precision=fp32 method={','.join(methods)}")
     for method in methods:
-        assert_same_training(*(project.cell(f"method={method}", f"hardware={kind}") for kind in ("auto", "cpu")))
+        cell, reference = (project.cell(f"method={method}", f"hardware={kind}") for kind in ("auto", "cpu"))
+        if method in draw_on_the_device:  # Their first loss does not depend on what they draw.
+            assert cell.series("loss")[0] == pytest.approx(reference.series("loss")[0], rel=1e-4)
+            assert cell.metrics["eval_loss"] == pytest.approx(reference.metrics["eval_loss"], rel=2e-3)
+        else:
+            assert_same_training(cell, reference)
 
 
 @pytest.mark.exhaustive

@@ -36,7 +36,8 @@ def host_view(tensor):
     """The same memory, as the CPU's kernels can use it."""
     block = getattr(tensor.untyped_storage(), "block", None)
     view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return view.set_(block.host if block else torch.UntypedStorage(), *layout(tensor))
+    view.set_(block.host if block else torch.UntypedStorage(), *layout(tensor))
+    return view.conj() if tensor.is_conj() else view
 
 
 def device_view(host, into=None):
