@@ -210,7 +210,8 @@ def test_precisions_and_memory_options_train_alike_and_are_planned_for_a_gpu(pro
     write_vlm(family, project.path / "model")
     write_chats(project.path / "chats")
     data = "model.id=model data.path=chats/chats.jsonl data.eval_path=chats/chats.jsonl method=lora steps=2 lr=1e-3"
-    others = ["precision=bf16_mixed", "precision=bf16 quantize=nf4", "memory=lean", "model.new_tokens=[<new>]"]
+    memory = "memory=recompute" if family == "gemma3" else "memory=lean"  # Gemma has no SwiGLU.
+    others = ["precision=bf16_mixed", "precision=bf16 quantize=nf4", memory, "model.new_tokens=[<new>]"]
     reference, *cells = layouts.sweep_layouts(project, ["", *others], data)
     for cell in cells:
         assert cell.result["status"] == "ok", cell.result["error"]
