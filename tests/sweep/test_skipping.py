@@ -1,4 +1,6 @@
 import json
+import shutil
+from unittest.mock import patch
 
 import pytest
 
@@ -15,6 +17,17 @@ def test_the_same_command_skips_finished_cells(project):
     assert [cell.result for cell in project.cells()] == results
     assert again.out.partition("This is a first look")[0] == first.out.partition("This is a first look")[0]
     assert len(project.runs()) == 2
+
+
+def test_a_repeated_command_starts_no_workers_unless_a_cell_has_gone(project, workers):
+    project.succeed(command := f"-m {SHORT} seed=0,1")
+    with patch.object(workers, "warm_up", wraps=workers.warm_up) as warm_up:
+        project.succeed(command)
+        assert not warm_up.called
+        shutil.rmtree(project.cell("seed=1").path)
+        project.succeed(command)
+        assert warm_up.called
+    assert [cell.result["status"] for cell in project.cells()] == ["ok", "ok"]
 
 
 def test_a_cell_is_the_same_however_it_is_spelt(project):

@@ -11,7 +11,6 @@ from lexp.inputs import DataFiles, Inputs, ModelFiles
 from lexp.models.fetch import fetch_adapter, fetch_encoder, fetch_model, fetch_outline
 from lexp.models.vision.saved import PROJECTION_FILE
 from lexp.results.metrics import of_set, set_of
-from lexp.runtime.workers import Workers
 from lexp.spec.groups import ModelSpec
 from lexp.spec.schema import Spec
 from lexp.utils.digest import digest
@@ -32,14 +31,14 @@ class InputFinder:
         self._inputs: dict[str, Inputs] = {}
         self._adapter, self._continued = cache(fetch_adapter), cache(find_continued)
 
-    def find_all(self, specs: Sequence[Spec], workers: Workers, announce: Callable[[str], None]) -> None:
-        """Find every spec's inputs, quick checks first. Workers import their libraries while the models download."""
+    def find_all(self, specs: Sequence[Spec], warm_up: Callable[[], object], announce: Callable[[str], None]) -> None:
+        """Find every spec's inputs, quick checks first. After those, `warm_up` starts what can run meanwhile."""
         for spec in specs:
             user_code_digests(spec)
         distinct = {_inputs_key(spec): spec for spec in specs}.values()
         for spec in distinct:
             self._needs_tokenizer(spec)
-        workers.warm_up()
+        warm_up()
         announce("Finding the model and the hardware")
         for spec in distinct:
             self.inputs(spec)

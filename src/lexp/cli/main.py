@@ -47,7 +47,9 @@ def main() -> NoReturn:
             signal.signal(number, signal.default_int_handler)
     forbid_hub_kernels()
     gc.set_threshold(_COLLECT_AFTER_OBJECTS)
-    sys.exit(dispatch(sys.argv[1:]))
+    status = dispatch(sys.argv[1:])
+    gc.freeze()  # Or Python would walk a large sweep's objects again as it exits.
+    sys.exit(status)
 
 
 def dispatch(arguments: Sequence[str]) -> int:

@@ -1,5 +1,6 @@
 """Describe this machine. It runs as a process of its own, because looking at a GPU initialises its driver."""
 
+import os
 import platform
 from importlib.metadata import distributions, version
 from itertools import takewhile
@@ -40,4 +41,5 @@ def _described(kind: Any) -> Device:
 
 
 if __name__ == "__main__":
-    print(probe().model_dump_json())
+    print(probe().model_dump_json(), flush=True)
+    os._exit(0)  # The command waits for this process, and torch is slow to shut down.

@@ -127,7 +127,7 @@ class Planner:
     def rows(self, requests: Sequence[Request]) -> list[Row]:
         """Predict each request. Those that a sweep would run as one cell give one row."""
         requests = [_training_only(request) for request in requests]
-        self._finder.find_all([request.spec for request in requests], self._workers, self._display.waiting)
+        self._finder.find_all([request.spec for request in requests], self._workers.warm_up, self._display.waiting)
         distinct: dict[object, Cell] = {}
         for cell in map(self._cell_for, requests):
             distinct.setdefault(cell.key, cell)

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,8 +68,13 @@ def training_command(run: Run, trained: Run, siblings: Sequence[Run], invocation
 def show_command(run: Run, invocation: Invocation) -> str:
     """Build `lexp show` for a cell. Its id finds it only below `multirun`, in a folder that was not renamed."""
     path = run.folder.path
-    has_id = path.name.endswith(f"-{run.result.cell}") and path.is_relative_to(DEFAULT_OUTPUT_DIR.resolve())
+    has_id = path.name.endswith(f"-{run.result.cell}") and path.is_relative_to(_usual_folder(Path.cwd()))
     return invocation.command(["show", run.result.cell if has_id else short_path(path)])
+
+
+@cache
+def _usual_folder(current: Path) -> Path:
+    return (current / DEFAULT_OUTPUT_DIR).resolve()
 
 
 def config_command(run: Run, invocation: Invocation) -> str:

@@ -93,10 +93,11 @@ class Difference(NamedTuple):
 
 def t_interval(values: Sequence[float]) -> Estimate:
     """The mean with Student's t interval. A single value has no interval."""
-    mean = float(np.mean(values))
-    if len(values) < 2:
+    mean, count = math.fsum(values) / len(values), len(values)
+    if count < 2:
         return Estimate(mean)
-    return _t_estimate(mean, _Variance(float(np.var(values, ddof=1)) / len(values), len(values) - 1))
+    variance = math.fsum((value - mean) ** 2 for value in values) / (count - 1)
+    return _t_estimate(mean, _Variance(variance / count, count - 1))
 
 
 def wilson_interval(scores: Scores, examples: int | None = None) -> Estimate:

@@ -1,6 +1,6 @@
 """Find the cells below a folder."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 from lexp.results.damage import has_damaged_result
@@ -22,9 +22,9 @@ def find_cells(path: Path) -> Iterator[CellFolder]:
                 yield from find_cells(child)
 
 
-def readable_cells(path: Path) -> Iterator[tuple[CellFolder, Result]]:
+def readable_cells(path: Path, but: Container[CellFolder] = ()) -> Iterator[tuple[CellFolder, Result]]:
     """Yield cells with their records, skipping those that a later release wrote instead of failing."""
-    for folder in find_cells(path):
+    for folder in (each for each in find_cells(path) if each not in but):
         try:
             record = folder.record()
         except NewerSchemaError:

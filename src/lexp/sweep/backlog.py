@@ -1,20 +1,23 @@
 """Close the cells that a killed sweep left open, and deliver the results that MLflow lacks."""
 
+from collections.abc import Container
 from pathlib import Path
 
 from filelock import Timeout
 
 from lexp.results.finding import find_cells, readable_cells
-from lexp.results.folder import cell_lock
+from lexp.results.folder import CellFolder, cell_lock
 from lexp.runtime.supervisor import redact_logs
 from lexp.sweep.executors.slurm_queue import is_queued
 from lexp.tracking.forwarder import Forwarder
 
 
-def deliver_backlog(path: Path, forwarder: Forwarder, *, check_all: bool = False) -> int:
-    """Deliver the cells below `path`, and count those delivered. `check_all` includes any delivered before."""
+def deliver_backlog(
+    path: Path, forwarder: Forwarder, *, check_all: bool = False, but: Container[CellFolder] = ()
+) -> int:
+    """Deliver the cells below `path`, but for some, and count them. `check_all` includes any delivered before."""
     delivered = 0
-    found = ((cell, cell.record()) for cell in find_cells(path)) if check_all else readable_cells(path)
+    found = ((cell, cell.record()) for cell in find_cells(path)) if check_all else readable_cells(path, but)
     cells = [
         (folder, each.cell) for folder, each in found if each and each.uid and (check_all or not each.mlflow_run_id)
     ]

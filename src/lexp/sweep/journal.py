@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from lexp.cell.cell import Cell
-from lexp.results.folder import cell_lock
-from lexp.results.sweeps import Member, SweepRecord, read_sweep, write_sweep
+from lexp.results.folder import NewerSchemaError, cell_lock
+from lexp.results.sweeps import Member, SweepRecord, read_sweep, read_sweeps, write_sweep
 from lexp.utils.digest import digest
+from lexp.utils.locations import user_path
 from lexp.utils.secrets import redact_overrides, redact_settings
 
 _DESCRIBING = {"name", "label", "tags", "search"}
@@ -28,6 +30,13 @@ class Journal:
         """The id of the sweep that asks for these cells."""
         asked = {(cell.identity, cell.spec.name, cell.spec.search, cell.request.lr_auto) for cell in cells}
         return digest([sorted(asked), self.draws_cells and redact_overrides(self.arguments)])[:8]
+
+    def has_ended_before(self, output_dir: str) -> bool:
+        """Whether this command has run to its end in that folder."""
+        arguments = redact_overrides(self.arguments)
+        with suppress(NewerSchemaError):
+            return any(each.has_ended and arguments in each.commands for each in read_sweeps(user_path(output_dir)))
+        return False
 
     def record(self, cells: Collection[Cell], has_ended: bool = False) -> None:
         """Store the sweep's cells so far. Their earlier tags stay, as do an earlier run's cells until it ends."""

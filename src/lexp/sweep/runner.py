@@ -114,9 +114,10 @@ class Sweep:
 
         self.display.begin(list(self._cells.values()), len(pending))
         prepared = self._prepare(list(pending.values()))
+        delivered = {cell.folder() for cell, result in finished.items() if result.mlflow_run_id}
         for output_dir in {cell.output_dir for cell in self._cells.values()}:
             _make_output_dir(output_dir)
-            deliver_backlog(output_dir, self.forwarder)
+            deliver_backlog(output_dir, self.forwarder, but=delivered)
         self._record()
         for warning in disk_warnings(prepared):
             self.display.warn(warning)
@@ -214,7 +215,12 @@ class Sweep:
             self.display.warn(warning)
 
     def _find_inputs(self, requests: Sequence[Request]) -> None:
-        self._inputs.find_all([request.spec for request in requests], self.workers, self.display.waiting)
+        def warm_up() -> None:
+            """Import the workers' libraries while the models download, unless the cells will probably be skipped."""
+            if any(each.spec.rerun or not self.journal.has_ended_before(each.spec.output_dir) for each in requests[:1]):
+                self.workers.warm_up()
+
+        self._inputs.find_all([request.spec for request in requests], warm_up, self.display.waiting)
         for request in requests:
             self._check_processes(request)
 

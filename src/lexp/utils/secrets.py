@@ -130,15 +130,18 @@ def redact_settings(settings: Any, by_name: bool = True) -> Any:
     """Redact every text. `by_name` also hides the whole value of a setting that is named like a secret."""
     secrets = _in_environment()
 
-    def is_hidden(name: object, value: Any) -> bool:
-        return by_name and is_secret(str(name)) and not isinstance(value, bool | None)
-
     def redacted(value: Any) -> Any:
+        if isinstance(value, str):
+            return _redact_setting(value, secrets)
         if isinstance(value, dict):
-            return {name: HIDDEN if is_hidden(name, item) else redacted(item) for name, item in value.items()}
-        if isinstance(value, list):
-            return list(map(redacted, value))
-        return _redact_setting(value, secrets) if isinstance(value, str) else value
+            return {
+                name: item if item is None or isinstance(item, bool) else entry(name, item)
+                for name, item in value.items()
+            }
+        return list(map(redacted, value)) if isinstance(value, list) else value
+
+    def entry(name: object, value: Any) -> Any:
+        return HIDDEN if by_name and is_secret(str(name)) else redacted(value)
 
     return redacted(settings)
 
