@@ -2,12 +2,12 @@
 
 import re
 from functools import cache
-from importlib.util import find_spec
+from importlib.resources import files
 from pathlib import Path
 
 from lexp.models.tokenizer import byte_tokenizer
 
-FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+FOLDER = Path(files("trl")) / "chat_templates"
 _TAGS = re.compile(
     r"<[|\uff5c][^<>\s{}]+>|<\w+\|>|</?(?:think|tool_call|tool_response|arg_key|arg_value|assistant|user)>"
     r"|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]"
