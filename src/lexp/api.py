@@ -59,8 +59,8 @@ def load_results(
     from lexp.sweep.lookup import find_cell
     from lexp.utils.locations import DEFAULT_OUTPUT_DIR
 
-    usual = DEFAULT_OUTPUT_DIR
-    roots = [find_cell(fspath(path), usual).path for path in paths] or list(filter(Path.exists, [usual]))
+    roots = [find_cell(fspath(path), DEFAULT_OUTPUT_DIR).path for path in paths]
+    roots = roots or list(filter(Path.exists, [DEFAULT_OUTPUT_DIR]))
     finished, damaged, chosen = select(roots, name, sweep, source)
     for folder in damaged:
         warnings.warn(left_out(folder), stacklevel=2)

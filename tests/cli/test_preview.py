@@ -34,3 +34,9 @@ def test_a_terminal_that_lacks_a_character_gets_its_escape(tmp_path, monkeypatch
     with pytest.raises(SystemExit, match=r"^0$"):
         main()
     assert rb"\u0141\xf3d\u017a" in terminal.getvalue()
+
+
+def test_a_new_token_that_no_example_has_is_named(project):
+    project.write("rows.jsonl", '{"prompt": "<go>", "completion": "a"}\n' * 20)
+    out = project.succeed("preview model=tiny data.path=rows.jsonl \"model.new_tokens=['<go>','<og>']\"").out
+    assert "none of the training examples has <og>." in out

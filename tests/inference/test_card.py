@@ -5,6 +5,7 @@ import re
 
 import pytest
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 
 from support.saved import RUN, TEMPLATE, TINY, run_card, sums, write_rows
 
@@ -38,6 +39,15 @@ def test_a_card_has_the_results_and_no_path_or_secret(project, monkeypatch):
     assert "Peft" not in merged.text
     written = file.read_text() + str(merged) + (cell.path / "weights/prompt.json").read_text()
     assert [part for part in (secret, project.path.name, "my data", "/tmp") if part in written] == []
+
+
+def test_a_files_name_stays_text_when_the_owner_defines_a_link(project):
+    write_rows(project, "v2 [draft].jsonl", sums(range(20)))
+    project.succeed(f"{TINY} \"data.path='v2 [draft].jsonl'\"")
+    text = ModelCard.load(project.cell().path / "weights/README.md").text
+    page = MarkdownIt().enable("table").render(text + "\n[draft]: https://example.com\n")
+    assert "v2 [draft].jsonl" in page
+    assert "example.com" not in page
 
 
 @pytest.mark.hub

@@ -1,6 +1,7 @@
 """`lexp preview`: show examples as tokenised, which tokens are trained, and the rows cut or dropped."""
 
 import argparse
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
@@ -16,9 +17,9 @@ from lexp.cell.resolve import with_tokens_of
 from lexp.cli.compose import add_config_flags, composing
 from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus, Split
-from lexp.data.prompt_form import dropped_chat_warnings
 from lexp.data.sides import SideStore
 from lexp.data.store import Tokens
+from lexp.data.warnings import data_warnings
 from lexp.inputs import Inputs
 from lexp.models.fetch import fetch_adapter, fetch_encoder, fetch_model
 from lexp.models.vision.tokens import IMAGE_TOKEN
@@ -42,7 +43,8 @@ def main(arguments: list[str]) -> int:
             raise InputError("lexp preview shows one setting at a time. Give each key one value.")
         spec = composer.requests(composer.jobs()[:1])[0].spec
 
-    corpus, tokenizer, inputs = _load(spec)
+    corpus, get_tokenizer, inputs = _load(spec)
+    tokenizer = get_tokenizer() if inputs.model.has_tokenizer else None
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(Text(printable(f"Data {spec.data.title}: {corpus.summary()}.", keep="\n")))
     shown = "Token ids" if tokenizer is None else f"Tokenizer of {spec.model.id or spec.model.name}"
@@ -56,15 +58,15 @@ def main(arguments: list[str]) -> int:
                 console.print(_highlight((ids, trained), tokenizer))
     console.print()
     console.print(_lengths(corpus), soft_wrap=False)
-    warnings = corpus.warnings(_MAX_ROWS_NAMED) + (Steps(corpus.train, spec).warnings() if spec.data.weights else [])
-    for warning in warnings + dropped_chat_warnings(spec, inputs):
+    warnings = data_warnings(spec, inputs, corpus, get_tokenizer, _MAX_ROWS_NAMED)
+    for warning in warnings + (Steps(corpus.train, spec).warnings() if spec.data.weights else []):
         console.print(plain(f"Warning: {warning}"), style="yellow")
     if not any(split.truncation_warnings(spec.seq_len, 0) for split in corpus.parts):
         console.print(f"No row is cut or dropped at seq_len={spec.seq_len}.")
     return 0
 
 
-def _load(spec: Spec) -> tuple[Corpus, Any, Inputs]:
+def _load(spec: Spec) -> tuple[Corpus, Callable[[], Any], Inputs]:
     if adapter := fetch_adapter(spec.model.adapter) if spec.model.adapter else None:
         spec = spec.model_copy(update={"model": with_tokens_of(adapter, spec.model)})
     finder = InputFinder(fetch=lambda model, text: fetch_model(model.model_copy(update={"pretrained": False}), text))
@@ -75,7 +77,7 @@ def _load(spec: Spec) -> tuple[Corpus, Any, Inputs]:
 
     tokenizer = cache(partial(load_tokenizer, spec.model, files))
     inputs = Inputs(model=files, adapter=adapter, encoder=fetch_encoder(spec.vision, with_weights=False), **dict(data))
-    return task_for(spec).examples(spec, inputs, tokenizer), tokenizer() if files.has_tokenizer else None, inputs
+    return task_for(spec).examples(spec, inputs, tokenizer), tokenizer, inputs
 
 
 def _side_name(preferred: bool, sides: int, spec: Spec) -> str:

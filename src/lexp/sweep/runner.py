@@ -217,7 +217,7 @@ class Sweep:
     def _find_inputs(self, requests: Sequence[Request]) -> None:
         def warm_up() -> None:
             """Import the workers' libraries while the models download, unless the cells will probably be skipped."""
-            if any(each.spec.rerun or not self.journal.has_ended_before(each.spec.output_dir) for each in requests[:1]):
+            if requests and ((first := requests[0].spec).rerun or not self.journal.has_ended_before(first.output_dir)):
                 self.workers.warm_up()
 
         self._inputs.find_all([request.spec for request in requests], warm_up, self.display.waiting)

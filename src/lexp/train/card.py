@@ -51,7 +51,7 @@ def model_card(result: Result, form: PromptForm | None, folder: Path, merged_in:
     """Describe the weights in `folder`. `merged_in` names a merged model's dtype."""
     spec = keys.validate(result.spec)
     sections = [
-        f"# {escape_markdown(_title(spec))}",
+        f"# {_escaped(_title(spec))}",
         _usage(result, spec, form, folder, merged_in),
         *(["## Prompt", *_prompt(form)] if form else []),
         "## Data",
@@ -60,7 +60,7 @@ def model_card(result: Result, form: PromptForm | None, folder: Path, merged_in:
         *_results(result),
         "## Settings",
         _fenced(yaml.safe_dump(_settings(result, spec), sort_keys=False, allow_unicode=True).strip(), "yaml"),
-        escape_markdown(_made_with(result)),
+        _escaped(_made_with(result)),
     ]
     metadata = _metadata(result, spec, is_adapter=_is_adapter(folder))
     return f"---\n{metadata.to_yaml()}\n---\n\n" + "\n\n".join(sections) + "\n"
@@ -120,7 +120,7 @@ def _title(spec: Spec) -> str:
 
 
 def _usage(result: Result, spec: Spec, form: PromptForm | None, folder: Path, merged_in: str | None) -> str:
-    base, revision = escape_markdown(_named(spec.model.id or "")), _hub_revision(result, spec)
+    base, revision = _escaped(_named(spec.model.id or "")), _hub_revision(result, spec)
     if not spec.model.pretrained:
         base = "a randomly initialised model"
     elif revision:
@@ -255,10 +255,14 @@ def _public(value: Any, key: str = "") -> Any:
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(map(escape_markdown, row))} |" for row in (headings, *rows)]
+    lines = [f"| {' | '.join(map(_escaped, row))} |" for row in (headings, *rows)]
     return "\n".join([lines[0], "|" + "---|" * len(headings), *lines[1:]])
 
 
 def _fenced(text: str, language: str = "text") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _escaped(text: str) -> str:
+    return escape_markdown(text, every_bracket=True)

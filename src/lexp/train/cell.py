@@ -11,7 +11,7 @@ from lexp.callbacks import FlopsMonitor, MemoryMonitor, PowerMonitor, Throughput
 from lexp.callbacks.memory import optimizer_bytes
 from lexp.callbacks.monitor import log_metrics
 from lexp.data.batches import Steps, with_images
-from lexp.data.prompt_form import dropped_chat_warnings
+from lexp.data.warnings import data_warnings
 from lexp.devices.allocator import keep_freed_memory
 from lexp.devices.memory import ResidentMemory, limit_memory, spill_threshold
 from lexp.devices.precision import Placement
@@ -39,7 +39,6 @@ from lexp.train.scoring import SourceLosses, ValidationAccuracy, final_scores, l
 from lexp.train.status import CellStatus
 from lexp.train.stop_tokens import untrained_stop_notes
 from lexp.train.trainer import build_trainer
-from lexp.train.unseen_tokens import unseen_token_warnings
 from lexp.train.weights import save_weights
 from lexp.utils import user_code
 from lexp.utils.secrets import secrets_in
@@ -70,9 +69,8 @@ def _train(job: Job, status: CellStatus) -> None:
     evaluator = Evaluator(spec, corpus, tokenizer()) if spec.generates else None
     steps = Steps(corpus.train, spec)
     status.draft.environment |= conditions(job, corpus, evaluator) | {"budget": steps.budget}
-    for note in corpus.warnings() + steps.warnings() + stored_format_notes(spec, job.inputs.model) + caveats(spec):
-        status.draft.note(note)
-    for note in unseen_token_warnings(spec, corpus.train, tokenizer) + dropped_chat_warnings(spec, job.inputs):
+    warnings = data_warnings(spec, job.inputs, corpus, tokenizer) + steps.warnings()
+    for note in warnings + stored_format_notes(spec, job.inputs.model) + caveats(spec):
         status.draft.note(note)
 
     status.enter(Phase.LOADING)

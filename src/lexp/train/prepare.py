@@ -6,7 +6,7 @@ import torch
 
 from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus
-from lexp.data.prompt_form import dropped_chat_warnings
+from lexp.data.warnings import data_warnings
 from lexp.devices.backend import backend_of
 from lexp.devices.peak import peak_tflops
 from lexp.devices.precision import Placement
@@ -22,7 +22,6 @@ from lexp.tasks.base import Task
 from lexp.tasks.build import task_for
 from lexp.train.assemble import apply_method, build_method, load_examples, with_vision
 from lexp.train.caveats import conditions
-from lexp.train.unseen_tokens import unseen_token_warnings
 from lexp.utils import user_code
 from lexp.utils.errors import InputError
 
@@ -65,12 +64,10 @@ def _prepare(job: Job) -> Prepared:
     return Prepared(
         summary=corpus.summary(),
         accuracy=evaluator.summary() if evaluator else "",
-        warnings=corpus.warnings()
+        warnings=data_warnings(spec, job.inputs, corpus, tokenizer)
         + Steps(corpus.train, spec).warnings()
         + _adapter_warnings(job)
-        + dropped_chat_warnings(spec, job.inputs)
         + check_own_schedule(spec, Steps(corpus.train, spec).planned)
-        + unseen_token_warnings(spec, corpus.train, tokenizer)
         + (evaluator.warnings() if evaluator else [])
         + position_warnings,
         parameters=parameters,

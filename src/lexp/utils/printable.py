@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 # Control characters, line separators, marks that reverse the direction of text, and bytes that were not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_MARKDOWN = re.compile(r"[\\`*|<>&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])")
+_MARKDOWN = r"[\\`*|<>&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])"
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -14,9 +14,12 @@ def printable(text: str, keep: str = "") -> str:
     return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
-def escape_markdown(text: str) -> str:
-    """Write text on one line, so that none of it becomes a link, HTML, emphasis or a table's border."""
-    return _MARKDOWN.sub(r"\\\g<0>", printable(" ".join(text.split())))
+def escape_markdown(text: str, every_bracket: bool = False) -> str:
+    """Write text on one line, so that none of it becomes a link, HTML, emphasis or a table's border.
+
+    `every_bracket` is for a link's own text, and for a page that may define links, where a bare `[name]` is one.
+    """
+    return re.sub(_MARKDOWN + r"|[\[\]]" * every_bracket, r"\\\g<0>", printable(" ".join(text.split())))
 
 
 def shell_command(words: Iterable[str]) -> str:
