@@ -62,9 +62,9 @@ class _ExecutionProbe:
 
 def _native_thread_positions() -> list[tuple[CodeType, int]]:
     """Return where threads such as autograd's stand. Python's own are left out, as they poll even in a hung rank."""
-    stacks = [[frame for frame, _ in traceback.walk_stack(top)] for top in sys._current_frames().values()]
-    native = [stack for stack in stacks if stack[-1].f_code.co_filename != threading.__file__]
-    return [(frame.f_code, frame.f_lasti) for stack in native for frame in stack]
+    # No frame is kept: a list that held this one would be a cycle, and keep every stack's tensors until collected.
+    stacks = [[(f.f_code, f.f_lasti) for f, _ in traceback.walk_stack(top)] for top in sys._current_frames().values()]
+    return [position for stack in stacks if stack[-1][0].co_filename != threading.__file__ for position in stack]
 
 
 def _report(ran_python: bool) -> WorkerReport:
