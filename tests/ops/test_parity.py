@@ -120,9 +120,10 @@ def test_the_check_leaves_no_trace():
 
 @pytest.mark.hub
 @pytest.mark.slow
-def test_the_default_model_keeps_every_fast_path_in_fp32():
-    """Its chunked head sums 49,152 logits in another order, which once counted as a fault."""
-    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32)
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilgpt2"])
+def test_a_real_model_keeps_every_fast_path_in_fp32(name):
+    """A tiled head sums 50,000 logits more exactly than torch's softmax does, which is no fault."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     torch.manual_seed(0)
     adapted = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
     assert checked(adapted, "fp32")[1] == []

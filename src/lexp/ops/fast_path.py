@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from lexp.compat.torch import cpu_has_kernels_for, forward_hooks
 from lexp.data.micro_batch import MicroBatch
@@ -25,7 +26,7 @@ from lexp.models.family import PACK_WITH_IMAGES
 from lexp.models.structure import all_tower_modules, find_blocks, find_head, uses_own_vision
 from lexp.ops.attention import implementation_for
 from lexp.ops.extend import extend, retract
-from lexp.ops.forward import Forward
+from lexp.ops.forward import Forward, Losses
 from lexp.ops.head import ChunkedHead, LogitRule
 from lexp.ops.lora import FusedLora, link_siblings, with_random_updates
 from lexp.ops.norm import LeanNorm
@@ -38,7 +39,6 @@ _MAX_NOISE_MULTIPLE = 4
 _LENGTHS = 7, 4, 9, 8
 _SHARED = 3
 """The tokens that the last two sequences start with alike, as the sides of a pair do."""
-_NOISY_PASSES = 2
 _BATCHES = 3
 """A fault shows in the same place on every batch. Bad luck, such as a token sent to another expert, does not."""
 _MIN_RELATIVE_NOISE = 2**-17
@@ -261,6 +261,8 @@ class ParityCheck:
         # 8-bit layers round their inputs about as finely as bf16 does.
         rounding = torch.bfloat16 if getattr(model, "is_loaded_in_8bit", False) else plain.placement.compute_dtype
         self._ulp = max(torch.finfo(rounding).eps, _MIN_RELATIVE_NOISE)
+        # A CPU's fp32 softmax sums a large vocabulary with a bias, which no jitter shows and a tiled head lacks.
+        self._has_biased_softmax = plain.placement.device.type == "cpu" and rounding == torch.float32
         self._reference = cache(self._measure)
 
     def why_different(self, candidate: Callable[[], AbstractContextManager[Forward]]) -> str | None:
@@ -292,7 +294,8 @@ class ParityCheck:
         batch = random_batch(self._plain.model, generator)
         outcome = self._outcome(self._plain, batch)
         with self._plain.model.get_input_embeddings().register_forward_hook(partial(self._jitter, generator)):
-            distances = [_distances(self._outcome(self._plain, batch), outcome) for _ in range(_NOISY_PASSES)]
+            noisy = [self._outcome(self._plain, batch, in_fp64) for in_fp64 in (False, self._has_biased_softmax)]
+        distances = [_distances(each, outcome) for each in noisy]
         sizes = {name: float(values.norm()) for name, values in outcome.items()}
         # A gradient that is zero but for rounding is judged by the others' size. One that overflows cannot be judged.
         finite = {name: size for name, size in sizes.items() if name == _LOSSES or size < torch.inf}
@@ -305,9 +308,9 @@ class ParityCheck:
         factors = 1 + self._ulp * (torch.rand(embedded.shape, generator=generator) * 2 - 1)
         return (embedded * factors.to(embedded.device)).to(embedded.dtype)
 
-    def _outcome(self, forward: Forward, batch: MicroBatch) -> Outcome:
+    def _outcome(self, forward: Forward, batch: MicroBatch, in_fp64: bool = False) -> Outcome:
         with self._recording(), forward.active(), _sketching(self._compared) as sketches:
-            losses = forward.losses(batch)
+            losses = _losses_in_fp64(forward, batch) if in_fp64 else forward.losses(batch)
             if self._compared and losses.total.requires_grad:
                 (losses.total / len(losses.per_token)).backward(inputs=list(self._compared.values()))
         return {_LOSSES: losses.per_token.float().cpu(), **sketches}
@@ -334,6 +337,11 @@ def random_batch(model: nn.Module, generator: torch.Generator) -> MicroBatch:
     examples[-1][:_SHARED] = examples[-2][:_SHARED]
     *alone, first, second = (Side((each.numpy(), torch.ones_like(each, dtype=torch.bool).numpy())) for each in examples)
     return MicroBatch.of_sides([*([side] for side in alone), [first, second]])
+
+
+def _losses_in_fp64(forward: Forward, batch: MicroBatch) -> Losses:
+    per_token = cross_entropy(forward.logits(batch).double(), forward.targets(batch), reduction="none")
+    return Losses(per_token.sum(), per_token.detach(), None)
 
 
 def _distances(actual: Outcome, expected: Outcome) -> dict[str, float]:
