@@ -8,10 +8,11 @@ from transformers import AutoModelForCausalLM
 from lexp.devices.memory import LiveTensors
 from lexp.devices.precision import Placement
 from lexp.ops import lora, swiglu
-from lexp.ops.fast_path import ParityCheck, fast_forward
+from lexp.ops.fast_path import fast_forward
 from lexp.ops.forward import Forward
 from lexp.ops.lora import FusedLora
 from lexp.ops.norm import LeanNorm
+from lexp.ops.parity import ParityCheck
 from lexp.ops.swiglu import LeanSwiGlu
 from support.models import tiny_model, with_lora
 from support.steps import CPU, model_for, trained
@@ -121,9 +122,22 @@ def test_the_check_leaves_no_trace():
 @pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilgpt2"])
-def test_a_real_model_keeps_every_fast_path_in_fp32(name):
-    """A tiled head sums 50,000 logits more exactly than torch's softmax does, which is no fault."""
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_real_model_keeps_every_fast_path_in_fp32(name, method):
+    """A frozen head's tiles sum 50,000 logits more exactly than torch's softmax, which a trained head uses."""
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     torch.manual_seed(0)
-    adapted = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
-    assert checked(adapted, "fp32")[1] == []
+    if method == "lora":
+        model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+    assert checked(model, "fp32")[1] == []
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_a_faint_fault_is_noticed_in_a_real_model_in_fp32(monkeypatch):
+    own = lora._Adapted.backward
+    monkeypatch.setattr(lora._Adapted, "backward", staticmethod(lambda c, *gs: own(c, *(1.0001 * g for g in gs))))
+    model = AutoModelForCausalLM.from_pretrained("distilgpt2", dtype=torch.float32)
+    torch.manual_seed(0)
+    (reason,) = checked(get_peft_model(model, LoraConfig(target_modules="all-linear")), "fp32")[1]
+    assert "keeps its own adapters" in reason

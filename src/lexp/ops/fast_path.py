@@ -1,13 +1,9 @@
-"""Check each part of the fast path on the loaded model, and keep those that match the plain path.
+"""Choose the parts of the fast path that match the plain path on the loaded model, and apply them."""
 
-A part may differ by a few times the rounding noise. That depends on the model, the precision and the kernels, so it is
-measured: the plain pass runs again with its embeddings moved by a unit in their last place.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import product
 from operator import or_
 from typing import Any
@@ -15,37 +11,24 @@ from typing import Any
 import torch
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
 from lexp.compat.torch import cpu_has_kernels_for, forward_hooks
-from lexp.data.micro_batch import MicroBatch
-from lexp.data.sequences import Side
 from lexp.devices.backend import kind_of
 from lexp.devices.memory import is_out_of_memory
 from lexp.models.family import PACK_WITH_IMAGES
-from lexp.models.structure import all_tower_modules, find_blocks, find_head, uses_own_vision
+from lexp.models.structure import all_tower_modules, find_head, uses_own_vision
 from lexp.ops.attention import implementation_for
 from lexp.ops.extend import extend, retract
-from lexp.ops.forward import Forward, Losses
+from lexp.ops.forward import Forward
 from lexp.ops.head import ChunkedHead, LogitRule
 from lexp.ops.lora import FusedLora, link_siblings, with_random_updates
 from lexp.ops.norm import LeanNorm
+from lexp.ops.parity import ParityCheck, random_batch
 from lexp.ops.rotary import LeanRotary
 from lexp.ops.swiglu import LeanSwiGlu
 from lexp.ops.token_rows import LeanTokenRows
-from lexp.utils.errors import UnsupportedError, one_line
+from lexp.utils.errors import UnsupportedError
 
-_MAX_NOISE_MULTIPLE = 4
-_LENGTHS = 7, 4, 9, 8
-_SHARED = 3
-"""The tokens that the last two sequences start with alike, as the sides of a pair do."""
-_BATCHES = 3
-"""A fault shows in the same place on every batch. Bad luck, such as a token sent to another expert, does not."""
-_MIN_RELATIVE_NOISE = 2**-17
-"""An fp32 kernel may add up in another order. At 2**-19, SmolLM2's chunked head was refused at 7.6 times the noise."""
-_BLOCKS = 2
-"""The blocks share their code, so only the last few have their gradients compared."""
-_LOSSES = "losses"
 _SCALE_SETTINGS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 _CAP_SETTINGS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 _LEAN_LAYERS: dict[Any, str] = {
@@ -167,8 +150,8 @@ def _packed_attention(model: Any, longest: int) -> str:
 
 def _ignores_positions(plain: Forward) -> bool:
     """Whether other positions give the very same logits. Half precision's noise could hide that from `ParityCheck`."""
-    tokens = random_batch(plain.model, torch.Generator().manual_seed(0)).tokens[None, : _LENGTHS[0]]
-    tokens = tokens.to(plain.placement.device)
+    batch = random_batch(plain.model, torch.Generator().manual_seed(0))
+    tokens = batch.tokens[None, : batch.lengths[0]].to(plain.placement.device)
     # With no mask, Transformers would take each position 0 for the start of an example.
     run = partial(plain.model, input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
     try:
@@ -234,135 +217,3 @@ def _logit_rule(plain: Forward, layer: nn.Linear) -> LogitRule:
         if returned.shape == known.shape and returned.float().allclose(rule.apply_(known.clone()), 1e-4, 1e-4):
             return rule
     raise UnsupportedError("its forward changes the logits in a way other than a scale or a soft cap")
-
-
-Outcome = dict[str, Tensor]
-"""Each token's loss, and a sketch of each compared gradient."""
-
-
-@dataclass(frozen=True)
-class _Reference:
-    batch: MicroBatch
-    outcome: Outcome
-    noise: dict[str, float]
-
-
-class ParityCheck:
-    """Compares candidates with the plain path. The model must be in evaluation mode; its gradients are untouched."""
-
-    def __init__(self, plain: Forward, gradients: bool = True) -> None:
-        self._plain, model = plain, plain.model
-        blocks = [block for block in find_blocks(model) if any(each.requires_grad for each in block.parameters())]
-        blocks = [block for block in blocks if not hasattr(block, "cross_attn")]  # Text alone skips those.
-        self._graph_starts_at = blocks[-_BLOCKS] if gradients and len(blocks) > _BLOCKS else None
-        skipped = {parameter for block in blocks[:-_BLOCKS] for parameter in block.parameters()}
-        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self._compared = {name: each for name, each in trained.items() if gradients and each not in skipped}
-        # 8-bit layers round their inputs about as finely as bf16 does.
-        rounding = torch.bfloat16 if getattr(model, "is_loaded_in_8bit", False) else plain.placement.compute_dtype
-        self._ulp = max(torch.finfo(rounding).eps, _MIN_RELATIVE_NOISE)
-        # A CPU's fp32 softmax sums a large vocabulary with a bias, which no jitter shows and a tiled head lacks.
-        self._has_biased_softmax = plain.placement.device.type == "cpu" and rounding == torch.float32
-        self._reference = cache(self._measure)
-
-    def why_different(self, candidate: Callable[[], AbstractContextManager[Forward]]) -> str | None:
-        """Say how a candidate differs, or return None. `candidate` may change the model, and must change it back."""
-        failing: list[str] = []
-        for seed in range(_BATCHES):
-            self._reference(seed)  # Outside the `try`, since the plain path's own failure is no reason to fall back.
-            try:
-                ratios = self.noise_ratios(candidate, seed)
-            except Exception as error:
-                if is_out_of_memory(error):
-                    raise
-                is_known = isinstance(error, UnsupportedError)
-                return str(error) if is_known else f"a trial failed with {one_line(error, 120)}"
-            if not (failing := [name for name in failing or ratios if not ratios.get(name, 0) <= _MAX_NOISE_MULTIPLE]):
-                return None
-        what = "losses" if failing[0] == _LOSSES else f"gradient of {failing[0]}"
-        return f"a trial's {what} differed from the plain path's by {ratios[failing[0]]:.2g} times the rounding noise"
-
-    def noise_ratios(self, candidate: Callable[[], AbstractContextManager[Forward]], seed: int) -> dict[str, float]:
-        """How far the losses and each gradient are from the plain path's, in multiples of their noise."""
-        reference = self._reference(seed)
-        with candidate() as forward:
-            distances = _distances(self._outcome(forward, reference.batch), reference.outcome)
-        return {name: distances[name] / noise for name, noise in reference.noise.items()}
-
-    def _measure(self, seed: int) -> _Reference:
-        generator = torch.Generator().manual_seed(seed)
-        batch = random_batch(self._plain.model, generator)
-        outcome = self._outcome(self._plain, batch)
-        with self._plain.model.get_input_embeddings().register_forward_hook(partial(self._jitter, generator)):
-            noisy = [self._outcome(self._plain, batch, in_fp64) for in_fp64 in (False, self._has_biased_softmax)]
-        distances = [_distances(each, outcome) for each in noisy]
-        sizes = {name: float(values.norm()) for name, values in outcome.items()}
-        # A gradient that is zero but for rounding is judged by the others' size. One that overflows cannot be judged.
-        finite = {name: size for name, size in sizes.items() if name == _LOSSES or size < torch.inf}
-        typical = sorted(finite.values())[len(finite) // 2]
-        floors = {name: self._ulp / 8 * max(size, typical / 8) + 1e-30 for name, size in finite.items()}
-        noise = {name: max(floor, *(each[name] for each in distances)) for name, floor in floors.items()}
-        return _Reference(batch, outcome, noise)
-
-    def _jitter(self, generator: torch.Generator, _: nn.Module, __: object, embedded: Tensor) -> Tensor:
-        factors = 1 + self._ulp * (torch.rand(embedded.shape, generator=generator) * 2 - 1)
-        return (embedded * factors.to(embedded.device)).to(embedded.dtype)
-
-    def _outcome(self, forward: Forward, batch: MicroBatch, in_fp64: bool = False) -> Outcome:
-        with self._recording(), forward.active(), _sketching(self._compared) as sketches:
-            losses = _losses_in_fp64(forward, batch) if in_fp64 else forward.losses(batch)
-            if self._compared and losses.total.requires_grad:
-                (losses.total / len(losses.per_token)).backward(inputs=list(self._compared.values()))
-        return {_LOSSES: losses.per_token.float().cpu(), **sketches}
-
-    @contextmanager
-    def _recording(self) -> Iterator[None]:
-        """Enable autograd from the compared blocks on. A whole graph could take more memory than the step does."""
-
-        def start(*_: object) -> None:
-            torch.set_grad_enabled(True)
-
-        block = self._graph_starts_at
-        with (
-            torch.set_grad_enabled(bool(self._compared) and block is None),
-            nullcontext() if block is None else block.register_forward_pre_hook(start),
-        ):
-            yield
-
-
-def random_batch(model: nn.Module, generator: torch.Generator) -> MicroBatch:
-    vocabulary = model.get_input_embeddings().weight.shape[0]  # type: ignore[operator]
-    # The upper half of a vocabulary holds its image and audio placeholders.
-    examples = [torch.randint(vocabulary // 4, vocabulary // 2, (n,), generator=generator) for n in _LENGTHS]
-    examples[-1][:_SHARED] = examples[-2][:_SHARED]
-    *alone, first, second = (Side((each.numpy(), torch.ones_like(each, dtype=torch.bool).numpy())) for each in examples)
-    return MicroBatch.of_sides([*([side] for side in alone), [first, second]])
-
-
-def _losses_in_fp64(forward: Forward, batch: MicroBatch) -> Losses:
-    per_token = cross_entropy(forward.logits(batch).double(), forward.targets(batch), reduction="none")
-    return Losses(per_token.sum(), per_token.detach(), None)
-
-
-def _distances(actual: Outcome, expected: Outcome) -> dict[str, float]:
-    return {name: float((actual.get(name, 0) - values).norm()) for name, values in expected.items()}
-
-
-@contextmanager
-def _sketching(parameters: dict[str, nn.Parameter]) -> Iterator[Outcome]:
-    """Reduce each gradient to its matmul with a random vector as it arrives, so that only one is in memory."""
-    sketches: Outcome = {}
-
-    def sketch(name: str, parameter: Tensor) -> None:
-        if (gradient := parameter.grad) is not None:
-            rows = gradient.flatten(1) if gradient.ndim > 1 else gradient.reshape(-1, 1)
-            rows = rows.T if rows.shape[1] > len(rows) else rows
-            vector = torch.randn(rows.shape[1], generator=torch.Generator().manual_seed(0))
-            sketches[name], parameter.grad = (rows @ vector.to(rows)).float().cpu(), None
-
-    with ExitStack() as stack:
-        for name, parameter in parameters.items():
-            stack.callback(setattr, parameter, "grad", parameter.grad)
-            stack.enter_context(parameter.register_post_accumulate_grad_hook(partial(sketch, name)))
-            parameter.grad = None
-        yield sketches

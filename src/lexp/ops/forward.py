@@ -69,6 +69,8 @@ class Forward:
     neftune: float | None = None
     allows_sharing: bool = True
     """False for a model that goes wrong when a row holds a shared start once."""
+    loss_dtype: torch.dtype = torch.float32
+    """The precision of the softmax over full logits. A chunked head has its own."""
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -138,12 +140,12 @@ class Forward:
         """Return the trained tokens on the device, in the order of `logits`."""
         return to_device_async(batch.targets[batch.targets != IGNORED], self.placement.device)
 
-    @staticmethod
-    def _plain_losses(run: "_Run") -> Tensor:
+    def _plain_losses(self, run: "_Run") -> Tensor:
         if run.predictions is not None:
-            return run.each_token(cross_entropy(run.outputs[run.scored].float(), run.targets, reduction="none"))
+            logits = run.outputs[run.scored].to(self.loss_dtype)
+            return run.each_token(cross_entropy(logits, run.targets, reduction="none"))
         targets = run.targets.new_full([len(run.outputs)], IGNORED).index_copy_(0, run.scored, run.targets)
-        return cross_entropy(run.outputs.float(), targets, reduction="none")[run.scored]
+        return cross_entropy(run.outputs.to(self.loss_dtype), targets, reduction="none")[run.scored]
 
     @contextmanager
     def _running(self, batch: MicroBatch) -> Iterator["_Run"]:
