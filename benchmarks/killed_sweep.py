@@ -14,7 +14,7 @@ _MARK = "LEXP_STRESS"
 _LOOK_EVERY_SEC = 0.02
 
 
-class Sweep:
+class KilledSweep:
     """One command, started again whenever it has ended."""
 
     def __init__(self, folder: Path, arguments: list[str]) -> None:

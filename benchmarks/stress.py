@@ -14,20 +14,20 @@ from collections import Counter
 from itertools import cycle
 from pathlib import Path
 
-from killed_sweep import Sweep
+from killed_sweep import KilledSweep
 from rich.console import Console
 
 from lexp.cli.compose import composing
 from lexp.display.display import Display
 from lexp.runtime.workers import Workers
-from lexp.sweep import runner
+from lexp.sweep.sweep import Sweep
 
 _STEPS = 6
 _CELL = [f"steps={_STEPS}", "model=tiny", "checkpoint_every=2", "data.eval_size=4"]
 _SWEEPS_SHARE = 0.2
 
 
-def kill_at_random(sweep: Sweep, cells: int, kills: int, draw: random.Random) -> Counter[str]:
+def kill_at_random(sweep: KilledSweep, cells: int, kills: int, draw: random.Random) -> Counter[str]:
     """The sweep itself is spared in the second half, which shows whether its memory grows."""
     on_the_sweep = round(kills * _SWEEPS_SHARE)
     plan = [(draw.randrange(cells // 2), "sweep") for _ in range(on_the_sweep)]
@@ -44,7 +44,7 @@ def kill_at_random(sweep: Sweep, cells: int, kills: int, draw: random.Random) ->
     return killed
 
 
-def check(sweep: Sweep, cells: int) -> None:
+def check(sweep: KilledSweep, cells: int) -> None:
     from mlflow import MlflowClient
 
     results = [json.loads(file.read_text()) for file in sweep.folder.glob("multirun/*/result.json")]
@@ -71,7 +71,7 @@ def time_a_large_folder(folder: Path, total: int) -> None:
     os.chdir(folder)
     originals = [file.parent for file in folder.glob("multirun/*/result.json")]
     arguments = [*_CELL, "method=lora,full", "seed=range(10)", f"clip=range(1,{total // 20 + 1})"]
-    with composing(arguments) as composer, Workers() as workers, runner.Sweep(workers, Display(Console())) as sweep:
+    with composing(arguments) as composer, Workers() as workers, Sweep(workers, Display(Console())) as sweep:
         cells = [sweep.cell_for(request) for request in composer.listed_requests()]
     for cell, original in zip(cells, cycle(originals), strict=False):
         if not (copy := cell.folder()).path.exists():
@@ -97,7 +97,7 @@ def main() -> None:
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     folder = Path(tempfile.mkdtemp(prefix="lexp-stress-"))
     print(f"Working in {folder}, which stays if a check fails.", flush=True)
-    with Sweep(folder, ["-m", *_CELL, "method=lora,full", f"seed=range({options.cells // 2})"]) as sweep:
+    with KilledSweep(folder, ["-m", *_CELL, "method=lora,full", f"seed=range({options.cells // 2})"]) as sweep:
         killed = kill_at_random(sweep, options.cells, options.kills, random.Random(options.seed))
         sweep.finish()
     print(f"Killed {killed['worker']} workers, and the sweep {killed['sweep']} times.")

@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from killed_sweep import Sweep
+from killed_sweep import KilledSweep
 
 import lexp
 
@@ -26,7 +26,7 @@ def steps_trained(folder: Path) -> dict[str, int]:
     return {file.parent.name: file.read_bytes().count(b"\n") for file in folder.glob("multirun/*/metrics.jsonl")}
 
 
-def kill_throughout(sweep: Sweep, unbroken: dict[str, int], kills: int, draw: random.Random) -> Counter[str]:
+def kill_throughout(sweep: KilledSweep, unbroken: dict[str, int], kills: int, draw: random.Random) -> Counter[str]:
     """Spread the kills over the steps that the unbroken race took."""
     killed: Counter[str] = Counter()
     for after in sorted(draw.randrange(sum(unbroken.values())) for _ in range(kills)):
@@ -63,9 +63,9 @@ def main() -> None:
     os.environ.pop("MLFLOW_TRACKING_URI", None)
     folder = Path(tempfile.mkdtemp(prefix="lexp-stress-"))
     print(f"Working in {folder}, which stays if a check fails.", flush=True)
-    with Sweep(folder / "unbroken", [*_RACE, *_SETTINGS]) as unbroken:
+    with KilledSweep(folder / "unbroken", [*_RACE, *_SETTINGS]) as unbroken:
         assert unbroken.process.wait() == 0
-    with Sweep(folder / "broken", [*_RACE, *_SETTINGS]) as broken:
+    with KilledSweep(folder / "broken", [*_RACE, *_SETTINGS]) as broken:
         killed = kill_throughout(broken, steps_trained(unbroken.folder), options.kills, random.Random(options.seed))
         broken.finish()
     print(f"Killed {killed['worker']} workers, and the sweep {killed['sweep']} times.")

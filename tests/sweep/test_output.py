@@ -9,8 +9,8 @@ from lexp.cli.compose import composing
 from lexp.cli.launch import launch
 from lexp.display.display import Display
 from lexp.report.render import print_table
-from lexp.sweep.runner import Sweep
 from lexp.sweep.summary import compare
+from lexp.sweep.sweep import Sweep
 
 
 def test_the_table_shows_each_cells_metrics_and_what_to_do_next(project):

@@ -6,7 +6,7 @@ import signal
 import pytest
 import yaml
 
-from lexp.sweep.runner import Sweep
+from lexp.sweep.runner import Runner
 from support.faults import fault
 from support.project import wait_until
 from support.searches import assert_same_search, search_straight
@@ -132,7 +132,7 @@ def test_a_search_ends_the_same_after_a_budget_or_without_its_checkpoints(projec
     search_straight(project, command)
     project.write("armed", "3")
     with monkeypatch.context() as clock:  # The hour is over as soon as a cell has stalled.
-        clock.setattr(Sweep, "seconds_left", property(lambda _: 0 if (project.path / "holding").exists() else 3600))
+        clock.setattr(Runner, "seconds_left", property(lambda _: 0 if (project.path / "holding").exists() else 3600))
         ran = project.succeed(f"{command} budget=1h paused_disk=1")
     assert "The search is unfinished. Unsettled: clip=1" in ran.err
     assert "unfinished" in ran.out

@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
+from lexp.sweep.runner import Runner
 from support.faults import fault
 
 SHORT = "model=tiny steps=2 data.eval_size=2"
@@ -48,6 +49,23 @@ def test_rerun_keeps_the_earlier_result(project):
     assert earlier in [cell.result for cell in project.cells()]
     assert len({cell.result["mlflow_run_id"] for cell in project.cells()}) == len(project.runs()) == 2
     assert "skipped" in project.succeed(SHORT).err
+
+
+@pytest.mark.slow
+def test_a_rerun_by_another_sweep_is_not_undone_by_this_ones_skip(project):
+    """The rerun ends after this sweep has read the earlier result, and before it skips the cell."""
+
+    def skip_after_a_rerun(runner, finished, own=Runner.skip):
+        assert project.spawn(f"{SHORT} rerun=true").wait() == 0
+        after_the_rerun.extend(cell.result for cell in project.cells())
+        own(runner, finished)
+
+    project.succeed(SHORT)
+    after_the_rerun = []
+    with patch.object(Runner, "skip", skip_after_a_rerun):
+        assert "skipped" in project.succeed(SHORT).err
+    assert [cell.result for cell in project.cells()] == after_the_rerun
+    assert len({result["mlflow_run_id"] for result in after_the_rerun}) == len(project.runs()) == 2
 
 
 def test_a_failed_cell_is_retried_in_the_same_run(project):

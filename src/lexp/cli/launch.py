@@ -27,8 +27,9 @@ from lexp.spec.schema import Request
 from lexp.sweep.batch_search import BatchTuner
 from lexp.sweep.executors.nodes import Torchrun
 from lexp.sweep.executors.slurm import SlurmExecutor
-from lexp.sweep.runner import BudgetSpentError, Sweep
+from lexp.sweep.runner import BudgetSpentError
 from lexp.sweep.search.driver import RaceDriver, check_search, is_search
+from lexp.sweep.sweep import Sweep
 from lexp.utils.errors import InputError
 from lexp.utils.locations import user_path
 
@@ -53,7 +54,7 @@ def launch(composer: Composer, sweep: Sweep) -> bool:
 
     def task(config: DictConfig) -> float:
         asked = composer.request(config, HydraConfig.get())
-        if is_search([asked]) or (asked.spec.budget and sweep.budget == math.inf):
+        if is_search([asked]) or (asked.spec.budget and sweep.runner.budget == math.inf):
             raise InputError("A sweeper plugin makes its own search. Leave out lr=auto, search=race and budget.")
         (request,) = tuner.resolve_auto([asked])
         if sweep.journal.draws_cells:
@@ -121,7 +122,7 @@ def _use_slurm(sweep: Sweep, config: DictConfig) -> None:
         raise InputError("This machine has no sbatch. Run the sweep on a login node of the cluster.")
     settings: Any = OmegaConf.to_container(config.hydra.launcher, resolve=True)
     context = HydraContext(config_loader=GlobalHydra.instance().config_loader(), callbacks=Callbacks(None))
-    sweep.executor = SlurmExecutor(sweep.workers, sweep.display, settings, partial(submit, config, context))
+    sweep.runner.executor = SlurmExecutor(sweep.workers, sweep.display, settings, partial(submit, config, context))
 
 
 def _launch_sweeper(composer: Composer, sweep: Sweep, task: _Task) -> None:
@@ -137,7 +138,7 @@ def _launch_sweeper(composer: Composer, sweep: Sweep, task: _Task) -> None:
         keys.check_key(key)
     sweep.swept = {*params, *(axis.key for axis in composer.axes if axis.is_sweep)}
     sweep.display.drawing(next(filter(None, (OmegaConf.select(config.hydra.sweeper, key) for key in _DRAWS)), None))
-    if sweep.executor.has_queue:
+    if sweep.runner.executor.has_queue:
         composer.use_basic_launcher()  # The task function has each cell submitted, and waits for it.
     axes = [for_hydra(axis.key, axis.function or ",".join(axis.values)) for axis in composer.axes]
     overrides = [*composer.hydra_overrides, *experiment, *axes, "hydra.mode=MULTIRUN"]
@@ -150,7 +151,7 @@ def _launch_cells(composer: Composer, sweep: Sweep, tuner: BatchTuner, task: _Ta
     requests, jobs = composer.listed_requests(), composer.jobs()
     check_search(requests)
     sweep.swept = distinguishing([typed_settings(request.overrides) for request in requests])[0].keys()
-    sweep.budget = requests[0].spec.budget or math.inf
+    sweep.runner.budget = requests[0].spec.budget or math.inf
     try:
         requests = tuner.resolve_auto(requests)
         if is_search(requests):
@@ -159,7 +160,7 @@ def _launch_cells(composer: Composer, sweep: Sweep, tuner: BatchTuner, task: _Ta
         elif pending := sweep.plan(requests):
             _run_grid(composer, sweep, [jobs[n] for n in pending], [requests[n] for n in pending], task)
     except BudgetSpentError:
-        sweep.display.warn(f"The budget of {show_duration(sweep.budget)} ran out. The same command continues.")
+        sweep.display.warn(f"The budget of {show_duration(sweep.runner.budget)} ran out. The same command continues.")
 
 
 @contextmanager
@@ -172,12 +173,14 @@ def _multirun(config: DictConfig) -> Iterator[Callbacks]:
 
 def _run_grid(composer: Composer, sweep: Sweep, jobs: list[list[str]], requests: list[Request], task: _Task) -> None:
     # The basic launcher takes one job at a time and cannot be stopped, so such cells are done before it asks.
-    at_once = sweep.executor.has_queue or any(each.spec.side_by_side > 1 or each.spec.budget for each in requests)
+    at_once = sweep.runner.executor.has_queue or any(
+        each.spec.side_by_side > 1 or each.spec.budget for each in requests
+    )
     if composer.needs_launcher:
         with _multirun(config := composer.config(jobs[0])) as callbacks:
             if at_once:
                 sweep.run_all(requests)
-            if sweep.executor.has_queue:
+            if sweep.runner.executor.has_queue:
                 return
             context = HydraContext(config_loader=GlobalHydra.instance().config_loader(), callbacks=callbacks)
             launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)

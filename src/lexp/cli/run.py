@@ -17,7 +17,7 @@ from lexp.cli.show_config import INFO, print_config, print_info
 from lexp.results.labels import short_path
 from lexp.runtime.workers import Workers
 from lexp.spec import keys
-from lexp.sweep.runner import Sweep
+from lexp.sweep.sweep import Sweep
 from lexp.utils.errors import InputError
 from lexp.utils.printable import shell_command
 from lexp.utils.secrets import redact_override
@@ -51,7 +51,7 @@ def main(arguments: list[str], workers: Workers | None = None) -> int:
                     _print_summary(sweep, composer.files.pinned(arguments), options)
     results = [outcome.result for outcome in sweep.outcomes]
     trained = [outcome.result for outcome in sweep.outcomes if not outcome.cell.request.timed_for]
-    has_answer = sweep.ran_out_of_time or any(result.status == "ok" for result in trained)
+    has_answer = sweep.runner.ran_out_of_time or any(result.status == "ok" for result in trained)
     return 0 if has_answer and all(result.status != "failed" for result in results) else 1
 
 

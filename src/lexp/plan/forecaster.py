@@ -10,6 +10,7 @@ from pathlib import Path
 from lexp.cell.cell import Cell
 from lexp.cell.identity import identity
 from lexp.cell.prepare import Preparer
+from lexp.plan.budget import MemoryBudget
 from lexp.plan.forecast import Forecast
 from lexp.results.cache import cached, cached_folder
 from lexp.runtime.supervisor import Supervisor
@@ -46,6 +47,13 @@ class Forecaster:
             self._forecasts[keys[cell]] if cell in keys else Forecast(status="unsupported", error=cell.why_unsupported)
             for cell in cells
         ]
+
+    def shortfall(self, cell: Cell) -> str | None:
+        """Why the cell is predicted not to fit, if it is."""
+        forecast, budget = self.forecast(cell), MemoryBudget.of(cell.spec, cell.device)
+        if forecast.status == "ok" and budget is not None and not budget.holds(forecast.peak):
+            return budget.shortfall(forecast.peak)
+        return None
 
     def _load_cached(self, key: str) -> bool:
         if key not in self._forecasts:

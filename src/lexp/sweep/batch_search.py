@@ -20,7 +20,8 @@ from lexp.results.pace import collapse
 from lexp.results.record import Result
 from lexp.results.units import show_bytes, show_duration
 from lexp.spec.schema import Request, Spec
-from lexp.sweep.runner import Outcome, Sweep
+from lexp.sweep.runner import Outcome
+from lexp.sweep.sweep import Sweep
 from lexp.utils.digest import digest
 from lexp.utils.errors import InputError
 from lexp.utils.secrets import redact_overrides

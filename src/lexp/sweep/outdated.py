@@ -36,7 +36,7 @@ _REASONS = {
 def check_earlier_result(cell: Cell, preparer: Preparer) -> str | None:
     """Check the cell's stored result. Returns a warning if it was set aside, or cannot be checked in full."""
     folder = cell.folder()
-    if (record := folder.record()) is None or not _needs_check(record):
+    if (record := folder.record()) is None or not needs_check(record):
         return None
     reason = "it is now unsupported" if cell.why_unsupported else why_outdated(folder, record, cell, preparer)
     with suppress(Timeout), cell_lock(cell.output_dir, cell.identity).acquire(blocking=False):
@@ -58,7 +58,7 @@ def check_earlier_result(cell: Cell, preparer: Preparer) -> str | None:
 
 
 def why_outdated(folder: CellFolder, record: Result, cell: Cell, preparer: Preparer) -> str | None:
-    if not _needs_check(record):
+    if not needs_check(record):
         return None
     is_recurrent = cell.inputs.model.settings(cell.spec.model).get("model_type") in LEAK_PADDING
     if is_recurrent and record.metrics["accuracy"] is not None:
@@ -72,7 +72,7 @@ def why_outdated(folder: CellFolder, record: Result, cell: Cell, preparer: Prepa
     return _what_changed(folder, record, preparer.prepare(cell))
 
 
-def _needs_check(record: Result) -> bool:
+def needs_check(record: Result) -> bool:
     """Whether the record is from an earlier revision, and got as far as reading its data."""
     return record.revision < REVISION and "training_data" in record.environment
 

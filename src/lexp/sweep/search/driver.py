@@ -12,8 +12,9 @@ from lexp.results.record import Result
 from lexp.results.units import show_duration
 from lexp.spec.keys import SCHEDULE_KEYS, SWEEP_WIDE
 from lexp.spec.schema import Request
-from lexp.sweep.runner import BudgetSpentError, Outcome, Sweep
+from lexp.sweep.runner import BudgetSpentError, Outcome
 from lexp.sweep.search.race import INITIAL_LR_INDICES, Candidate, Cost, Observation, Race, RunKey
+from lexp.sweep.sweep import Sweep
 from lexp.utils.errors import InputError
 
 _LR_KEYS, _SEED_KEYS = ("lr", "lr_scale"), ("seed",)
@@ -104,7 +105,7 @@ def _make_setting(asked: list[Request], sweep: Sweep) -> SearchSetting:
     cells = list({cell.key: cell for cell in map(sweep.cell_for, map(setting.request, asked))}.values())
     if len(cells) > 1:  # The largest batch is usually the fastest, and timing would not choose the same every time.
         sweep.forecaster.forecasts(cells)
-        cells.sort(key=lambda cell: (bool(cell.why_unsupported or sweep.shortfall(cell)), -cell.spec.batch))
+        cells.sort(key=lambda cell: (bool(cell.why_unsupported or sweep.forecaster.shortfall(cell)), -cell.spec.batch))
     setting.variants = [cell.request for cell in cells]
     return setting
 
@@ -182,7 +183,7 @@ class RaceDriver:
     def _stop(self, outcome: Outcome, reason: str) -> None:
         if (result := outcome.result).status == "pruned":
             where = f"Stopped after step {result.pauses[-1].step} of {result.pauses[-1].steps}."
-            self._sweep.amend(outcome.cell, error=f"{where} {reason}", undecided=False)
+            self._sweep.runner.amend(outcome.cell, error=f"{where} {reason}", undecided=False)
 
     def _request(self, run: RunKey) -> Request:
         setting = self._raced[run.setting]
@@ -196,7 +197,7 @@ class RaceDriver:
         self._display.next_round("Timing", "These cells would learn what others do, so they are only timed.")
         outcomes = self._sweep.advance([request for _, request in timed], 1)
         for (position, request), outcome in zip(timed, outcomes, strict=True):
-            self._sweep.amend(outcome.cell, timed_for=request.timed_for)
+            self._sweep.runner.amend(outcome.cell, timed_for=request.timed_for)
             if outcome.result.status == "ok":
                 self._timings[position].append(Cost.of_finished(outcome.folder, outcome.result))
 
@@ -242,7 +243,7 @@ class RaceDriver:
         starts, shares = self._race.work_left()
         seconds = starts * fmean(start for start, _ in paces) + shares * fmean(whole for _, whole in paces)
         seconds /= self._raced[0].asked[0].spec.side_by_side
-        if seconds > (budget := max(0.0, self._sweep.seconds_left)):
+        if seconds > (budget := max(0.0, self._sweep.runner.seconds_left)):
             return f" About {show_duration(seconds)} left, and the budget has {show_duration(budget)}."
         return f" About {show_duration(seconds)} left."
 
