@@ -232,6 +232,13 @@ def test_running_text_beside_images_is_cut_anew_for_each_seq_len(folder):
     assert rows[0] < rows[1]
 
 
+def test_a_sweep_of_tasks_asks_anew_whether_the_tower_is_used(folder):
+    pair = {"prompt": "Which?", "chosen": "This", "rejected": "That"}
+    file = written(folder, *[pair] * 2500, pair | {"images": ["0.png"]}, name="last.jsonl")  # Past the early check.
+    finder, command = InputFinder(), f"model.id={folder / 'model'} data.path={file}"
+    assert [finder.model(asked(f"{command} task={task}")).takes_images for task in ("sft", "dpo")] == [True, False]
+
+
 def test_the_tower_is_used_if_any_row_has_an_image_and_its_settings_count_only_then(folder):
     def name(file, settings=""):
         return identity(*cell_of(file, settings), CPU)

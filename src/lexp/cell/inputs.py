@@ -17,7 +17,8 @@ from lexp.utils.digest import digest
 from lexp.utils.errors import InputError
 
 _OF_KIND = {"questions": ["accuracy"], "choices": ["accuracy", "accuracy_norm"], "classes": ["accuracy", "macro_f1"]}
-_DECIDE_INPUTS = {"model", "vision", "data", "task", "continue_from", "scorer", "objective"}
+_INPUT_KEYS = {"model", "vision", "data", "task", "continue_from", "scorer", "objective"}
+"""The keys that finding the inputs reads. Specs that agree on them share their inputs."""
 
 
 class InputFinder:
@@ -89,7 +90,7 @@ class InputFinder:
 
 
 def _inputs_key(spec: Spec) -> str:
-    return repr(spec.model_dump(include=_DECIDE_INPUTS))
+    return repr(spec.model_dump(include=_INPUT_KEYS))
 
 
 def _check_scoring(spec: Spec, data: DataFiles) -> None:

@@ -15,7 +15,6 @@ from rich.text import Text
 from lexp.cell.inputs import InputFinder
 from lexp.cell.resolve import with_tokens_of
 from lexp.cli.compose import add_config_flags, composing
-from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus, Split
 from lexp.data.sides import SideStore
 from lexp.data.store import Tokens
@@ -58,8 +57,7 @@ def main(arguments: list[str]) -> int:
                 console.print(_highlight((ids, trained), tokenizer))
     console.print()
     console.print(_lengths(corpus), soft_wrap=False)
-    warnings = data_warnings(spec, inputs, corpus, get_tokenizer, _MAX_ROWS_NAMED)
-    for warning in warnings + (Steps(corpus.train, spec).warnings() if spec.data.weights else []):
+    for warning in data_warnings(spec, inputs, corpus, get_tokenizer, _MAX_ROWS_NAMED):
         console.print(plain(f"Warning: {warning}"), style="yellow")
     if not any(split.truncation_warnings(spec.seq_len, 0) for split in corpus.parts):
         console.print(f"No row is cut or dropped at seq_len={spec.seq_len}.")

@@ -102,9 +102,6 @@ class Steps:
         """How often the run trains on each example."""
         return self._split.uses(self.budget, self._seed)
 
-    def warnings(self) -> list[str]:
-        return [] if self._spec.trial else self._split.usage_warnings(self.budget)
-
     def _micro_batches(self) -> Iterator[NDArray[np.intp]]:
         """Yield all the run's micro-batches, as rows of arrays. With too many epochs, only the worst possible step."""
         size = self._spec.global_batch

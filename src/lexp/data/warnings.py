@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from lexp.data.batches import Steps
 from lexp.data.corpus import Corpus, Split
 from lexp.data.prompt_form import dropped_chat_warnings
 from lexp.data.split import MAX_LISTED
@@ -18,7 +19,9 @@ def data_warnings(
 ) -> list[str]:
     """`max_rows` is how many rows a warning may name."""
     unseen = _unseen_token_warnings(spec, corpus.train, tokenizer)
-    return corpus.warnings(max_rows) + dropped_chat_warnings(spec, inputs) + unseen
+    is_weighted = spec.data.weights and not spec.trial
+    usage = corpus.train.usage_warnings(Steps(corpus.train, spec).budget) if is_weighted else []
+    return corpus.warnings(max_rows) + dropped_chat_warnings(spec, inputs) + unseen + usage
 
 
 def _unseen_token_warnings(spec: Spec, split: Split, tokenizer: Callable[[], Any]) -> list[str]:

@@ -35,7 +35,7 @@ def left_out(folder: CellFolder) -> str:
 def damaged_files(folder: CellFolder, result: Result, steps: Sequence[lines.Line]) -> list[Path]:
     """List an `ok` cell's damaged files, other than its result. `steps` are the lines left in its metrics.jsonl."""
     checks: dict[Path, Callable[[], object]] = {
-        folder.steps_file: lambda: lines.count(folder.steps_file) == len(steps) and _has_every_step(result, steps),
+        folder.steps_file: lambda: lines.is_whole(folder.steps_file, steps) and _has_every_step(result, steps),
         folder.series_file: lambda: lines.is_whole(folder.series_file),
         folder.predictions_file: lambda: lines.is_whole(folder.predictions_file),
         folder.held_out_file: folder.held_out,

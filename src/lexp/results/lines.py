@@ -43,16 +43,10 @@ def mean_loss(steps: Sequence[Line]) -> float:
     return float(sum(step["loss"] * weight for step, weight in zip(steps, weights, strict=True)) / sum(weights))
 
 
-def is_whole(path: Path) -> bool:
-    """Whether every line is terminated and parses."""
+def is_whole(path: Path, parsed: Sequence[Line] | None = None) -> bool:
+    """Whether every line is terminated and parses. `parsed` is what `read` gave, to save parsing it again."""
     with path.open("rb") as file:
-        return all(line.endswith(b"\n") and _parse(line) is not None for line in file)
-
-
-def count(path: Path) -> int:
-    """How many lines the file has, whether or not they are terminated or parse."""
-    with path.open("rb") as file:
-        return sum(1 for _ in file)
+        return sum(1 for _ in file) == len(read(path) if parsed is None else parsed)
 
 
 def cut_after(path: Path, step: int) -> None:

@@ -17,7 +17,8 @@ def deliver_backlog(
 ) -> int:
     """Deliver the cells below `path`, but for some, and count them. `check_all` includes any delivered before."""
     delivered = 0
-    found = ((cell, cell.record()) for cell in find_cells(path)) if check_all else readable_cells(path, but)
+    every_cell = ((cell, cell.record()) for cell in find_cells(path) if cell not in but)
+    found = every_cell if check_all else readable_cells(path, but)
     cells = [
         (folder, each.cell) for folder, each in found if each and each.uid and (check_all or not each.mlflow_run_id)
     ]

@@ -107,10 +107,13 @@ class Forwarder:
 
     def has(self, folder: CellFolder, result: Result, experiment: str) -> bool:
         """Whether `look_up` found the cell's run, and there is nothing to send to it."""
-        known = self._delivered.get(experiment, {}).get(result.mlflow_run_id or "")
-        if known is None or not known.has(result):
-            return False
-        return not known.needs(self._labeller.labels(folder, result, experiment), result)
+        run = self._run_of(result, experiment)
+        return run is not None and not run.needs(self._labeller.labels(folder, result, experiment), result)
+
+    def _run_of(self, result: Result, experiment: str) -> Delivered | None:
+        """The run that `look_up` found, if it holds this very result."""
+        run = self._delivered.get(experiment, {}).get(result.mlflow_run_id or "")
+        return run if run and run.has(result) else None
 
     def deliver(self, folder: CellFolder, experiment: str) -> bool:
         """Complete a finished cell's run, and only then store the run's id in its result."""
@@ -156,8 +159,8 @@ class Forwarder:
             delivery = self._deliveries.pop(folder, None) or self._new_delivery(folder, experiment)
             return delivery.complete(result, labels, partial(self._show_steps, folder))
 
-        if (known := self._delivered.get(experiment, {}).get(run_id)) and known.has(result):
-            return self._call(relabel) if known.needs(labels, result) else run_id
+        if run := self._run_of(result, experiment):
+            return self._call(relabel) if run.needs(labels, result) else run_id
         self._pending.pop(folder, None)
         was_running = self._next_forward.pop(folder, None) is not None
         self._thread.submit(self._system_metrics.stop, folder)

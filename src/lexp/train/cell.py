@@ -69,7 +69,7 @@ def _train(job: Job, status: CellStatus) -> None:
     evaluator = Evaluator(spec, corpus, tokenizer()) if spec.generates else None
     steps = Steps(corpus.train, spec)
     status.draft.environment |= conditions(job, corpus, evaluator) | {"budget": steps.budget}
-    warnings = data_warnings(spec, job.inputs, corpus, tokenizer) + steps.warnings()
+    warnings = data_warnings(spec, job.inputs, corpus, tokenizer)
     for note in warnings + stored_format_notes(spec, job.inputs.model) + caveats(spec):
         status.draft.note(note)
 

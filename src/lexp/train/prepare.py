@@ -42,15 +42,15 @@ def _prepare(job: Job) -> Prepared:
         model = with_new_tokens(random_model(spec.model, config), spec.model, job.inputs.model)
     parameters = model.num_parameters()
     check_model_fits_data(spec, model, corpus, job.inputs.has_text)
-    continued, steps = job.inputs.continued, Steps(corpus.train, spec).total
-    if continued and continued.step >= steps:
+    continued, steps = job.inputs.continued, Steps(corpus.train, spec)
+    if continued and continued.step >= steps.total:
         raise InputError(
-            f"continue_from has had {continued.step} steps, and this run ends at {steps}. "
+            f"continue_from has had {continued.step} steps, and this run ends at {steps.total}. "
             "steps and epochs count from the very start, so raise one."
         )
     evaluator = Evaluator(spec, corpus, tokenizer()) if spec.generates else None
     position_warnings = evaluator.position_warnings(model) if evaluator else []
-    counts = _count_adapted(job, task, model, corpus, steps)
+    counts = _count_adapted(job, task, model, corpus, steps.total)
     placement = Placement.of(spec)
     has_device = backend_of(placement.device).count()  # A login node may lack it.
     check_optimizer(spec, placement.device if has_device else torch.device("cpu"))
@@ -65,9 +65,8 @@ def _prepare(job: Job) -> Prepared:
         summary=corpus.summary(),
         accuracy=evaluator.summary() if evaluator else "",
         warnings=data_warnings(spec, job.inputs, corpus, tokenizer)
-        + Steps(corpus.train, spec).warnings()
         + _adapter_warnings(job)
-        + check_own_schedule(spec, Steps(corpus.train, spec).planned)
+        + check_own_schedule(spec, steps.planned)
         + (evaluator.warnings() if evaluator else [])
         + position_warnings,
         parameters=parameters,

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 # Control characters, line separators, marks that reverse the direction of text, and bytes that were not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_MARKDOWN = r"[\\`*|<>&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])"
+_MARKDOWN = re.compile(r"[\\`*|<>&~$]|\](?=[(\[:])|(?<![^\W_])_|_(?![^\W_])")
+_MARKDOWN_OR_BRACKET = re.compile(rf"{_MARKDOWN.pattern}|[\[\]]")
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -19,7 +20,8 @@ def escape_markdown(text: str, every_bracket: bool = False) -> str:
 
     `every_bracket` is for a link's own text, and for a page that may define links, where a bare `[name]` is one.
     """
-    return re.sub(_MARKDOWN + r"|[\[\]]" * every_bracket, r"\\\g<0>", printable(" ".join(text.split())))
+    special = _MARKDOWN_OR_BRACKET if every_bracket else _MARKDOWN
+    return special.sub(r"\\\g<0>", printable(" ".join(text.split())))
 
 
 def shell_command(words: Iterable[str]) -> str:
