@@ -141,7 +141,7 @@ class Forward:
         return to_device_async(batch.targets[batch.targets != IGNORED], self.placement.device)
 
     def _plain_losses(self, run: "_Run") -> Tensor:
-        if run.predictions is not None:
+        if run.predictions is not None or self.loss_dtype == torch.float64:  # Only the scored rows, to save memory.
             logits = run.outputs[run.scored].to(self.loss_dtype)
             return run.each_token(cross_entropy(logits, run.targets, reduction="none"))
         targets = run.targets.new_full([len(run.outputs)], IGNORED).index_copy_(0, run.scored, run.targets)
