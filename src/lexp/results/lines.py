@@ -46,7 +46,9 @@ def mean_loss(steps: Sequence[Line]) -> float:
 def is_whole(path: Path, parsed: Sequence[Line] | None = None) -> bool:
     """Whether every line is terminated and parses. `parsed` is what `read` gave, to save parsing it again."""
     with path.open("rb") as file:
-        return sum(1 for _ in file) == len(read(path) if parsed is None else parsed)
+        if parsed is None:
+            return all(line.endswith(b"\n") and _parse(line) is not None for line in file)
+        return sum(1 for _ in file) == len(parsed)
 
 
 def cut_after(path: Path, step: int) -> None:
